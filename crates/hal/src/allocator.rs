@@ -78,6 +78,16 @@ pub unsafe trait Allocator: Any + Send + Sync {
     /// Only the choice between blocking and queued may depend on the offsets.
     fn copy_support(&self, dst: Place<'_>, src: Place<'_>) -> Support;
 
+    /// Whether its queues may be given a [`Place::Host`] that the caller has only borrowed.
+    ///
+    /// Answer true only if such a copy never touches that memory after the next
+    /// [`Memcpy::synchronize`] has returned, even when both calls fail. A copy that the driver makes
+    /// synchronously is such a one. Otherwise memhal stages slices through memory of its own, which it
+    /// can leak if the driver never confirms that the copy has ended.
+    fn accepts_borrowed_memory(&self) -> bool {
+        false
+    }
+
     /// The driver's estimate of the free bytes of device memory.
     fn available_memory(&self) -> Result<usize> {
         Err(Error::unsupported("this driver does not report free memory"))

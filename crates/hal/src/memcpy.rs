@@ -43,8 +43,9 @@ impl Place<'_> {
 /// 3. The two ends of a copy are a pair that [`copy_support`](crate::Allocator::copy_support)
 ///    accepts.
 /// 4. The memory stays alive, and nothing unordered conflicts with the work, until a later event
-///    completes or [`synchronize`](Self::synchronize) returns. That holds after an error too, since
-///    part of the work may have been queued.
+///    completes or [`synchronize`](Self::synchronize) succeeds. That holds after an error too, since
+///    part of the work may have been queued. The one exception is
+///    [borrowed memory](crate::Allocator::accepts_borrowed_memory).
 ///
 /// Descriptions, such as a pattern or a list of pieces, are borrowed only for the call.
 ///
@@ -81,6 +82,10 @@ pub unsafe trait Memcpy: Any + Send + Sync {
     fn wait(&self, event: &dyn Event) -> Result<()>;
 
     /// Blocks until all work queued so far has ended, and reports any failure of it once.
+    ///
+    /// Only `Ok` proves that the work has ended. After an error the caller asks again, on a lost device
+    /// too, and leaks the memory of that work unless it then gets `Ok`. So answer `Ok` only when the
+    /// driver has confirmed that the queue is idle.
     fn synchronize(&self) -> Result<()>;
 
     /// Copies rows in one go. Where it is unsupported, the caller copies them one by one.
