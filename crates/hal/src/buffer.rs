@@ -19,6 +19,15 @@ bitflags::bitflags! {
         const BRACKETED = 1 << 2;
         /// Dropping it never waits for a device, so it needs no thread of its own.
         const QUICK_FREE = 1 << 3;
+        /// Nothing may write it: not the CPU, a copy, a fill or a kernel.
+        ///
+        /// A dma-buf whose descriptor is not open for writing is such a buffer, and is mapped for
+        /// reading only. A backend that [attaches](crate::Allocator::attach) one sets this flag on
+        /// the attachment.
+        const READ_ONLY = 1 << 4;
+        /// It is an attachment whose device sees what the CPU writes, but may read stale data after
+        /// another device has written the memory.
+        const COHERENT_WITH_CPU_ONLY = 1 << 5;
     }
 }
 
@@ -108,6 +117,28 @@ pub unsafe trait Buffer: Any + Send + Sync {
     ///
     /// A bracket is open for `access`, and its address is not used again.
     unsafe fn end_cpu_access(&self, _access: Access) -> Result<()> {
+        Ok(())
+    }
+
+    /// Returns true if no implicit fence that conflicts with `access` is pending. It never waits.
+    ///
+    /// Implicit fences are those that other drivers keep on a shared buffer, as on a dma-buf, for
+    /// work that memhal did not queue. Most buffers have none.
+    ///
+    /// # Errors
+    ///
+    /// If the system cannot report the state of the fences.
+    fn poll_implicit_fences(&self, _access: Access) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// Blocks until the [implicit fences](Self::poll_implicit_fences) that conflict with `access`
+    /// have signalled.
+    ///
+    /// # Errors
+    ///
+    /// If the system cannot wait for them. They may then still be pending.
+    fn wait_implicit_fences(&self, _access: Access) -> Result<()> {
         Ok(())
     }
 

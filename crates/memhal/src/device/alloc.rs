@@ -126,7 +126,8 @@ impl Device {
     /// Takes over `len` elements that another library allocated, with no copy.
     ///
     /// `owner` is whatever keeps them alive. It is dropped after the last work on them, perhaps on
-    /// another thread, and is given back on failure.
+    /// another thread, and is given back on failure. A buffer that its driver knows to be read-only,
+    /// such as a `cl_mem` with `CL_MEM_READ_ONLY`, gives memory on which every write is an error.
     ///
     /// # Safety
     ///

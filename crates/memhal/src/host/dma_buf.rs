@@ -35,8 +35,11 @@ pub fn udmabuf<T: Pod>(len: usize) -> Result<Mem<T>> {
     allocate(len, DmaBuf::udmabuf)
 }
 
-/// Takes over all the bytes of a dma-buf that is open for reading and writing, with no copy. The
-/// descriptor is closed after the last work on them, and is given back on failure.
+/// Takes over all the bytes of a dma-buf, with no copy. The descriptor is closed after the last work
+/// on them, and is given back on failure.
+///
+/// A descriptor that is open only for reading gives read-only memory. That can be read, attached,
+/// released and acquired, and every write to it is an error.
 ///
 /// # Safety
 ///

@@ -2,8 +2,9 @@
 
 use bytemuck::Pod;
 
+use super::external::Sharing;
 use super::{Backing, Span, Storage};
-use crate::{Access, Device, Error, ErrorKind, Kind, Mem, Result};
+use crate::{Device, Error, ErrorKind, Kind, Mem, Result};
 
 /// What [`Mem::attach_or_copy`] did.
 #[derive(Clone, Debug)]
@@ -21,7 +22,8 @@ impl<T: Pod> Mem<T> {
     /// can reach the memory.
     ///
     /// It never copies. Memory can be attached to several devices, and stays so until it is
-    /// detached or dropped. It must not be split at the time.
+    /// detached or dropped. It must not be split at the time. The call waits for the work on the
+    /// memory, which includes a dma-buf's own fences.
     ///
     /// ```
     /// use memhal::{Device, Kind};
@@ -41,15 +43,31 @@ impl<T: Pod> Mem<T> {
     /// kernels can reach: [`Kind::Mapped`] where there is that, or else [`Kind::Device`].
     ///
     /// Memory that no device could attach, such as a part or another kind, is an error here too.
+    ///
+    /// A dma-buf, or memory that has ever been [released](Self::release_external), is attached or
+    /// refused, and never replaced: an outside device would go on using the original. For the same
+    /// reason, the copy of [adopted](Device::adopt) memory cannot be released.
     pub fn attach_or_copy(&mut self, device: &Device) -> Result<Attached> {
         let reason = match self.offer_to(device)? {
             Ok(()) => return Ok(Attached::InPlace),
             Err(error) if error.kind() == ErrorKind::DeviceLost => return Err(error),
             Err(error) => error,
         };
+        let allocation = self.region.allocation();
+        let is_dma_buf = allocation.backing().is_some_and(|backing| backing.dma_buf.is_some());
+        if is_dma_buf || allocation.sharing == Sharing::HasBeenReleased {
+            return Err(reason.context(
+                "an outside device shares this memory and would not see a copy, so keep it and \
+                 use copy_from for each frame",
+            ));
+        }
+        let is_adopted = allocation.backing().is_some_and(Backing::has_owner);
         let kind = if device.info().supports(Kind::Mapped) { Kind::Mapped } else { Kind::Device };
         let mut copy = device.alloc(self.len(), kind)?;
         copy.copy_from(&*self)?;
+        if is_adopted {
+            copy.region.alone()?.sharing = Sharing::CopyOfAdopted;
+        }
         *self = copy;
         Ok(Attached::Copied(reason))
     }
@@ -85,13 +103,20 @@ impl<T: Pod> Mem<T> {
     /// `None` if it is attached already, or empty.
     fn backing_to_attach(&mut self, device: &Device) -> Result<Option<&mut Backing>> {
         device.health().check()?;
-        self.region.allocation().check(Access::Write)?;
+        let access = self.region.allocation().max_access();
+        self.region.allocation().check(access)?;
         let kind = self.kind();
         if kind != Kind::Host {
             let reason = format!("only host memory can be, and this is {kind} memory");
             return Err(Error::invalid(reason));
         }
-        if self.is_attached(device) { Ok(None) } else { self.idle_backing() }
+        if self.is_attached(device) {
+            return Ok(None);
+        }
+        let Some(backing) = self.idle_backing()? else { return Ok(None) };
+        // The producer of a dma-buf that was just adopted may still be at work.
+        backing.buffer().wait_implicit_fences(access)?;
+        Ok(Some(backing))
     }
 
     fn idle_backing(&mut self) -> Result<Option<&mut Backing>> {

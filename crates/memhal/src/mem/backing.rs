@@ -18,6 +18,7 @@ const ASK_HOST_FROM: usize = 64 << 20;
 pub(crate) struct Attachment {
     pub(crate) buffer: Box<dyn Buffer>,
     pub(crate) device: Device,
+    has_warned_of_stale_reads: bool,
 }
 
 /// A backend's buffer, and all that must be released with it. The fields drop in order.
@@ -114,8 +115,33 @@ impl Backing {
         memory.dma_buf = self.dma_buf;
         // SAFETY: attachments are dropped before the buffer that maps the memory.
         let buffer = device.health().note(unsafe { device.allocator().attach(memory) })?;
-        self.attachments.push(Attachment { buffer, device: device.clone() });
+        if self.has(BufferFlags::READ_ONLY) && !buffer.flags().contains(BufferFlags::READ_ONLY) {
+            return Err(Error::unsupported("this device attaches only memory that it may write"));
+        }
+        let device = device.clone();
+        self.attachments.push(Attachment { buffer, device, has_warned_of_stale_reads: false });
         Ok(())
+    }
+
+    /// Warns, once for each attachment, of a device that may miss what an outside device writes.
+    pub(crate) fn warn_of_stale_reads(&mut self) {
+        for attachment in &mut self.attachments {
+            let may_be_stale =
+                attachment.buffer.flags().contains(BufferFlags::COHERENT_WITH_CPU_ONLY);
+            if may_be_stale && !attachment.has_warned_of_stale_reads {
+                attachment.has_warned_of_stale_reads = true;
+                tracing::warn!(
+                    device = %attachment.device,
+                    "this device may read stale data from attached host memory that an outside \
+                     device writes; share a dma-buf instead, such as one from host::dma_heap"
+                );
+            }
+        }
+    }
+
+    /// Whether another library allocated it, or keeps it alive.
+    pub(crate) fn has_owner(&self) -> bool {
+        self.owner.is_some()
     }
 
     /// Undoes `attach`. No work on the memory is left.

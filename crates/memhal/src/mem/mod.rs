@@ -103,7 +103,8 @@ impl<T: Pod> Mem<T> {
     }
 
     /// Whether all work that conflicts with `access` has ended: the polling form of
-    /// [`read`](Self::read) and [`write`](Self::write).
+    /// [`read`](Self::read) and [`write`](Self::write). For a dma-buf, that includes the work of
+    /// other drivers that have put a fence on it.
     ///
     /// It waits for no queued work, unless it finds that some has failed: that stream is drained first.
     pub fn is_ready(&self, access: Access) -> Result<bool> {

@@ -7,11 +7,16 @@ use crate::{Access, ErrorKind, Result, Stream, copy};
 impl Region {
     /// Whether [`settle`](Self::settle) would find no work to wait for.
     pub(crate) fn poll(&self, access: Access) -> Result<bool> {
-        self.allocation().check(access)?;
+        let allocation = self.allocation();
+        // Asking about writes is how to learn that read-only memory is idle, and can be released.
+        allocation.check(if access == Access::Write { allocation.max_access() } else { access })?;
         let hazards = self.tracker.hazards(access);
         let has_ended = hazards.fences().all(Fence::poll);
         hazards.soundness(access.into())?;
-        Ok(has_ended)
+        match allocation.backing() {
+            Some(backing) if has_ended => backing.buffer().poll_implicit_fences(access),
+            _ => Ok(has_ended),
+        }
     }
 
     /// Blocks until the calling thread may go ahead.

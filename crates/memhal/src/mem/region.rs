@@ -38,7 +38,8 @@ impl Region {
 
     /// The first `size` bytes of a backing that is initialised and idle.
     pub(crate) fn over(device: Device, kind: Kind, backing: Backing, size: usize) -> Self {
-        let allocation = Allocation::new(device, kind, Storage::Own(Box::new(backing)));
+        let mut allocation = Allocation::new(device, kind, Storage::Own(Box::new(backing)));
+        allocation.reset_bar();
         Self::new(allocation, 0, size, Tracker::new(Fences::new(), false))
     }
 

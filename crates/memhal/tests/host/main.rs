@@ -5,6 +5,8 @@
 
 #![allow(clippy::unwrap_used, clippy::panic, reason = "helpers of tests fail by panicking")]
 
+mod card;
+mod external;
 mod geometry;
 #[cfg(target_os = "linux")]
 mod guest;

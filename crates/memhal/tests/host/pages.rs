@@ -100,7 +100,9 @@ fn releasing_lifts_no_protection_and_gives_no_vector_away() {
 
     let mut vector = Mem::try_from(vec![1u8]).unwrap();
     vector.release_external().unwrap();
-    refused(Vec::try_from(vector), INVALID, "released");
+    let refusal = Vec::try_from(vector).unwrap_err();
+    assert!(refusal.to_string().contains("released"), "{refusal}");
+    refusal.into_inner().acquire_external().unwrap();
     refused(host().upload(&[1u8]).unwrap().release_external(), INVALID, "no fixed CPU address");
 }
 

@@ -85,7 +85,7 @@ fn the_cpus_accesses_are_bracketed_by_the_sync_call() {
 #[test]
 #[ignore = "needs cargo xtask vm"]
 fn release_waits_for_a_kernel_that_uses_the_frame() {
-    let card = super::card(|info| info.capabilities |= hal::Capabilities::ATTACH_DMA_BUF);
+    let card = crate::card::card(|info| info.capabilities |= hal::Capabilities::ATTACH_DMA_BUF);
     let mut frame = dma_heap::<u8>("system", 64).unwrap();
     let camera = camera(&frame);
     frame.attach(&card).unwrap();

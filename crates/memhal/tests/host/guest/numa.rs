@@ -107,7 +107,7 @@ fn a_missing_node_is_named_with_those_that_exist() {
 #[test]
 #[ignore = "needs cargo xtask vm"]
 fn memory_near_a_device_is_on_its_node_if_that_is_known() {
-    let card = super::card(|info| info.numa_node = Some(2));
+    let card = crate::card::card(|info| info.numa_node = Some(2));
     assert_eq!(runs(&touched(Placement::near(&card), 1)), [(2, MIB)]);
     refused(Placement::near(&host()).alloc::<u8>(1), ErrorKind::Unsupported, "nearest");
 }
