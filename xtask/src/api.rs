@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use xshell::cmd;
+use xshell::{Shell, cmd};
 
 use crate::project::{EVERYTHING, Project};
 use crate::published::{self, Package};
@@ -16,9 +16,12 @@ const AS_DOCUMENTED: [&str; 2] = ["--workspace", "--all-features"];
 /// Only rustdoc may see the variable: some build scripts watch it, and all would be built again.
 const RUSTDOC: &str = "#!/bin/sh\nRUSTC_BOOTSTRAP=1 exec rustdoc \"$@\"\n";
 
+/// The text of each list, by the name of its file.
+type Lists = BTreeMap<String, String>;
+
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// Write the lists, instead of failing where they differ
+    /// Add new items to the lists. An item that has gone or changed is still an error
     #[arg(long)]
     update: bool,
 }
@@ -29,29 +32,36 @@ pub(crate) fn run(project: &Project, args: &Args) -> Result<()> {
     let mut lists = items(project, &packages)?;
     lists.insert("features.txt".into(), features(&packages));
     lists.insert("command.txt".into(), command(project)?);
-    // A list that is left over is that of a library that has gone.
-    for path in sh.read_dir(sh.create_dir(FOLDER)?)? {
-        lists.entry(path.file_name().unwrap_or_default().display().to_string()).or_default();
-    }
+    check(sh, Path::new(FOLDER), lists, args)
+}
 
-    let (mut gone, mut new) = (0, 0);
-    for (file, current) in &lists {
-        let path = Path::new(FOLDER).join(file);
-        let listed = if sh.path_exists(&path) { sh.read_file(&path)? } else { String::new() };
-        gone += report(&format!("{file}: -"), &listed, current);
-        new += report(&format!("{file}: +"), current, &listed);
-        match (args.update, current.is_empty()) {
-            (true, true) => sh.remove_path(path)?,
-            (true, false) => sh.write_file(path, format!("{current}\n"))?,
-            (false, _) => {}
-        }
+/// Compares the `current` lists with those in `folder`. It writes them if asked, unless a line has gone.
+fn check(sh: &Shell, folder: &Path, mut current: Lists, args: &Args) -> Result<()> {
+    // A list that is left over is that of a library that has gone.
+    for path in sh.read_dir(folder)? {
+        current.entry(path.file_name().unwrap_or_default().display().to_string()).or_default();
     }
-    if !args.update {
-        ensure!(gone == 0, "{gone} promised items have gone or changed, which breaks their users");
+    let (mut gone, mut new) = (0, 0);
+    for (file, list) in &current {
+        let path = folder.join(file);
+        let listed = if sh.path_exists(&path) { sh.read_file(&path)? } else { String::new() };
+        gone += report(&format!("{file}: -"), &listed, list);
+        new += report(&format!("{file}: +"), list, &listed);
+    }
+    ensure!(
+        gone == 0,
+        "{gone} promised items have gone or changed, which breaks their users; restore them, \
+         or delete their lines by hand if they were never released"
+    );
+    if args.update {
+        for (file, list) in &current {
+            sh.write_file(folder.join(file), format!("{list}\n"))?;
+        }
+    } else {
         ensure!(new == 0, "{new} items are new; to promise them, run `cargo xtask api --update`");
     }
-    let count: usize = lists.values().map(|list| list.lines().count()).sum();
-    println!("{FOLDER} lists all {count} public items");
+    let count: usize = current.values().map(|list| list.lines().count()).sum();
+    println!("{} lists all {count} public items", folder.display());
     Ok(())
 }
 
@@ -62,8 +72,8 @@ fn report(label: &str, list: &str, other: &str) -> usize {
     lacking.inspect(|line| println!("{label} {line}")).count()
 }
 
-/// Each library's list, by the name of its file.
-fn items(project: &Project, packages: &[Package]) -> Result<BTreeMap<String, String>> {
+/// Each library's list.
+fn items(project: &Project, packages: &[Package]) -> Result<Lists> {
     let (sh, rustdoc) = (&project.sh, project.target.join("api/rustdoc"));
     sh.write_file(&rustdoc, RUSTDOC)?;
     cmd!(sh, "chmod +x {rustdoc}").quiet().run()?;
@@ -73,13 +83,15 @@ fn items(project: &Project, packages: &[Package]) -> Result<BTreeMap<String, Str
         .run()?;
     project.cargo().args(["build", "--quiet", "--bin=list-api"]).args(AS_DOCUMENTED).run()?;
 
-    let (lister, mut lists) = (project.target.join("debug/list-api"), BTreeMap::new());
-    for Package { name, library, .. } in packages {
-        let Some(library) = library else { continue };
-        let json = project.target.join(format!("doc/{library}.json"));
-        lists.insert(format!("{name}.txt"), cmd!(sh, "{lister} {json}").read()?);
-    }
-    Ok(lists)
+    let libraries = packages.iter().filter_map(|it| Some((&it.name, it.library.as_ref()?)));
+    let json = |(_, library)| project.target.join(format!("doc/{library}.json"));
+    let (lister, files) = (project.target.join("debug/list-api"), libraries.clone().map(json));
+    let output = cmd!(sh, "{lister} {FOLDER} {files...}").read()?;
+    let mut lines: BTreeMap<String, Vec<String>> = serde_json::from_str(&output)?;
+    let lists = libraries.map(|(package, library)| {
+        (format!("{package}.txt"), lines.remove(library).unwrap_or_default().join("\n"))
+    });
+    Ok(lists.collect())
 }
 
 fn features(packages: &[Package]) -> String {
@@ -122,4 +134,48 @@ fn command(project: &Project) -> Result<String> {
         }
     }
     Ok(Vec::from_iter(lines).join("\n"))
+}
+
+#[cfg(test)]
+mod tests {
+    use xshell::Shell;
+
+    use super::{Args, Lists, check};
+
+    const RELEASED: &str = "pub fn a::f()\npub fn a::g()\n";
+
+    /// Checks `lists` against the released `a.txt`. Returns the error, if any, and the file afterwards.
+    fn outcome(lists: &[(&str, &str)], args: &Args) -> (Option<String>, String) {
+        let sh = Shell::new().unwrap();
+        let folder = sh.create_temp_dir().unwrap();
+        let file = folder.path().join("a.txt");
+        sh.write_file(&file, RELEASED).unwrap();
+        let lists: Lists = lists.iter().map(|&(name, list)| (name.into(), list.into())).collect();
+        let error = check(&sh, folder.path(), lists, args).err();
+        (error.map(|error| error.to_string()), sh.read_file(file).unwrap())
+    }
+
+    #[test]
+    fn a_line_that_has_gone_fails_even_an_update_and_stays_listed() {
+        let removed = ("a.txt", "pub fn a::f()");
+        let changed = ("a.txt", "pub fn a::f()\npub fn a::g(u8)");
+        let library_renamed = ("b.txt", RELEASED);
+        for list in [removed, changed, library_renamed] {
+            for update in [false, true] {
+                let (error, listed) = outcome(&[list], &Args { update });
+                assert!(error.unwrap().contains("have gone or changed"));
+                assert_eq!(listed, RELEASED);
+            }
+        }
+    }
+
+    #[test]
+    fn a_new_line_fails_until_an_update_lists_it() {
+        let more = format!("{RELEASED}pub fn a::h()");
+        let (error, listed) = outcome(&[("a.txt", &more)], &Args { update: false });
+        assert!(error.unwrap().contains("1 items are new"));
+        assert_eq!(listed, RELEASED);
+        assert_eq!(outcome(&[("a.txt", &more)], &Args { update: true }), (None, more + "\n"));
+        assert_eq!(outcome(&[("a.txt", RELEASED)], &Args { update: false }).0, None);
+    }
 }

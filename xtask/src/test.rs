@@ -27,6 +27,7 @@ type Step = fn(&Project, &Args) -> Result<Outcome>;
 /// They run in this order, after everything has been built.
 const STEPS: &[(&str, Step)] = &[
     ("unit, integration and doc tests", cargo_test),
+    ("the tests of these tasks", own_tests),
     ("the examples on the host", crate::examples::step),
     ("conformance on the host", host),
     ("conformance on simulated Ascend and CUDA drivers", crate::simulate::step),
@@ -71,6 +72,11 @@ pub(crate) fn run(project: &Project, args: &Args) -> Result<()> {
 
 fn cargo_test(project: &Project, _: &Args) -> Result<Outcome> {
     project.cargo().args(["test", "--no-fail-fast"]).args(EVERYTHING).run()?;
+    Ok(Outcome::Passed)
+}
+
+fn own_tests(project: &Project, _: &Args) -> Result<Outcome> {
+    project.cargo().args(["test", "--package", "xtask", "--all-features"]).run()?;
     Ok(Outcome::Passed)
 }
 
