@@ -1,7 +1,9 @@
 //! The one error type of memhal and its backends.
 
 use std::borrow::Cow;
-use std::fmt;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::{fmt, io};
 
 /// A result whose error is [`Error`] by default.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -40,8 +42,7 @@ pub enum ErrorKind {
 ///     "cannot allocate 64 bytes: the card is full (cuMemAlloc returned 2)"
 /// );
 /// ```
-#[derive(Clone, thiserror::Error)]
-#[error("{0}")]
+#[derive(Clone)]
 pub struct Error(Box<Details>);
 
 #[derive(Clone)]
@@ -51,14 +52,25 @@ struct Details {
     call: Option<(&'static str, i64)>,
     requested: Option<usize>,
     limit: Option<usize>,
+    source: Option<Source>,
 }
+
+/// Shared, so that an error can be cloned. Nothing changes it, so a panic cannot leave it torn.
+type Source = Arc<AssertUnwindSafe<Box<dyn std::error::Error + Send + Sync>>>;
 
 impl Error {
     /// An error of `kind`. The message starts in lower case and has no full stop.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<Cow<'static, str>>) -> Self {
         let message = message.into();
-        Self(Box::new(Details { kind, message, call: None, requested: None, limit: None }))
+        Self(Box::new(Details {
+            kind,
+            message,
+            call: None,
+            requested: None,
+            limit: None,
+            source: None,
+        }))
     }
 
     /// An error of kind [`ErrorKind::Unsupported`].
@@ -89,6 +101,27 @@ impl Error {
     #[must_use]
     pub fn with_limit(mut self, bytes: usize) -> Self {
         self.0.limit = Some(bytes);
+        self
+    }
+
+    /// Attaches the error that caused this one, for [`source`](std::error::Error::source) to return.
+    ///
+    /// `Display` does not print the source, so the message must make sense without it.
+    ///
+    /// ```
+    /// use std::error::Error as _;
+    /// use std::io;
+    ///
+    /// use hal::{Error, ErrorKind};
+    ///
+    /// let error = Error::new(ErrorKind::Driver, "cannot write the log: the disk is full")
+    ///     .with_source(io::Error::from(io::ErrorKind::StorageFull));
+    /// let cause = error.source().and_then(|source| source.downcast_ref::<io::Error>());
+    /// assert_eq!(cause.map(io::Error::kind), Some(io::ErrorKind::StorageFull));
+    /// ```
+    #[must_use]
+    pub fn with_source(mut self, source: impl std::error::Error + Send + Sync + 'static) -> Self {
+        self.0.source = Some(Arc::new(AssertUnwindSafe(Box::new(source))));
         self
     }
 
@@ -125,10 +158,34 @@ impl Error {
     }
 }
 
-impl fmt::Display for Details {
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(self.0.source.as_ref()?.0.as_ref())
+    }
+}
+
+/// Keeps the error inside, for [`io::Error::downcast`]. If its source is an I/O error, the result has
+/// that error's kind; otherwise the kind that is nearest to the [`ErrorKind`].
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let cause =
+            std::error::Error::source(&error).and_then(|cause| cause.downcast_ref::<Self>());
+        let kind = match (cause, error.kind()) {
+            (Some(cause), _) => cause.kind(),
+            (None, ErrorKind::OutOfMemory) => io::ErrorKind::OutOfMemory,
+            (None, ErrorKind::TooLarge | ErrorKind::InvalidArgument) => io::ErrorKind::InvalidInput,
+            (None, ErrorKind::Unsupported) => io::ErrorKind::Unsupported,
+            (None, ErrorKind::Unavailable) => io::ErrorKind::NotFound,
+            (None, ErrorKind::DeviceLost | ErrorKind::Driver) => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
+impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)?;
-        match self.call {
+        f.write_str(&self.0.message)?;
+        match self.0.call {
             Some((call, code)) => write!(f, " ({call} returned {code})"),
             None => Ok(()),
         }
@@ -139,5 +196,38 @@ impl fmt::Display for Details {
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::error::Error as _;
+    use std::io;
+    use std::panic::{RefUnwindSafe, UnwindSafe};
+
+    use super::{Error, ErrorKind};
+
+    fn full_disk() -> Error {
+        Error::new(ErrorKind::Driver, "cannot write")
+            .with_source(io::Error::from(io::ErrorKind::StorageFull))
+    }
+
+    #[test]
+    fn a_source_survives_context_and_cloning_and_is_not_printed() {
+        fn copy<T: Clone + Send + Sync + Unpin + UnwindSafe + RefUnwindSafe>(value: &T) -> T {
+            value.clone()
+        }
+        let error = copy(&full_disk().context("cannot log"));
+        assert!(error.source().unwrap().is::<io::Error>());
+        assert_eq!(error.to_string(), "cannot log: cannot write");
+        assert!(Error::invalid("no cause").source().is_none());
+    }
+
+    #[test]
+    fn an_io_error_has_the_nearest_kind_and_gives_the_error_back() {
+        assert_eq!(io::Error::from(full_disk()).kind(), io::ErrorKind::StorageFull);
+        let error = io::Error::from(Error::new(ErrorKind::OutOfMemory, "full").with_limit(8));
+        assert_eq!((error.kind(), error.to_string()), (io::ErrorKind::OutOfMemory, "full".into()));
+        assert_eq!(error.downcast::<Error>().unwrap().limit(), Some(8));
     }
 }

@@ -1,6 +1,9 @@
 //! The kinds of memory.
 
 use std::fmt;
+use std::str::FromStr;
+
+use crate::{Error, Result};
 
 /// Where memory lives, and who can reach it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -37,6 +40,29 @@ impl fmt::Display for Kind {
             Kind::Mapped => "mapped",
             Kind::Managed => "managed",
             Kind::Host => "host",
+        })
+    }
+}
+
+/// Parses the names that `Display` prints.
+///
+/// ```
+/// use hal::Kind;
+///
+/// assert_eq!("pinned".parse::<Kind>()?, Kind::Pinned);
+/// assert_eq!(
+///     "shared".parse::<Kind>().unwrap_err().to_string(),
+///     r#""shared" is no kind of memory; use one of device, pinned, mapped, managed, host"#
+/// );
+/// # Ok::<(), hal::Error>(())
+/// ```
+impl FromStr for Kind {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Self::ALL.iter().copied().find(|kind| kind.to_string() == name).ok_or_else(|| {
+            let known = Vec::from_iter(Self::ALL.iter().map(Self::to_string)).join(", ");
+            Error::invalid(format!("{name:?} is no kind of memory; use one of {known}"))
         })
     }
 }

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::ffi::c_void;
+use std::fmt;
 use std::ops::Range;
 use std::ptr::NonNull;
 
@@ -15,6 +16,19 @@ pub enum Place<'a> {
     /// In host memory that may be pageable. Where another library has pinned a part of it, a copy may
     /// answer [`InvalidArgument`](crate::ErrorKind::InvalidArgument), and the caller stages it.
     Host(NonNull<u8>),
+}
+
+impl fmt::Debug for Place<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Place::Buffer(buffer, offset) => f
+                .debug_struct("Buffer")
+                .field("size", &buffer.size())
+                .field("offset", offset)
+                .finish(),
+            Place::Host(address) => f.debug_tuple("Host").field(address).finish(),
+        }
+    }
 }
 
 impl Place<'_> {

@@ -5,7 +5,7 @@ use std::ops::Range;
 /// A 2D copy: `height` rows of `width`, which start a pitch apart on each side.
 ///
 /// `memhal` counts in elements; the contract counts in bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Rows {
     /// The length of each row.
     pub width: usize,
@@ -20,7 +20,7 @@ pub struct Rows {
 /// One range of a batched copy.
 ///
 /// `memhal` counts in elements; the contract counts in bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Piece {
     /// Where it starts in the destination.
     pub dst: usize,
