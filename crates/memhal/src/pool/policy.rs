@@ -1,7 +1,7 @@
 //! How much to ask a driver for.
 
 use super::bins::QUANTUM;
-use crate::{DeviceInfo, Kind};
+use crate::{DeviceClass, DeviceInfo, Kind};
 
 const MIB: usize = 1 << 20;
 /// Blocks up to this length are kept apart, so that one which lives long pins down no large hole.
@@ -16,6 +16,8 @@ const COMMITS_IN_BUDGET: usize = 4096;
 const SMALL_RANGE: usize = 1 << 30;
 /// The most addresses reserved at a time. Copy kernels may not reach further into one buffer.
 const LONGEST_RANGE: usize = 1 << if usize::BITS == 64 { 39 } else { 30 };
+/// The fewest addresses reserved at a time on an integrated GPU.
+const SHORTEST_INTEGRATED_RANGE: usize = 128 * MIB;
 /// What the pool may hold beyond its share of the peak, to save a stream from waiting for another.
 const SLACK: usize = 16 * MIB;
 
@@ -47,6 +49,7 @@ pub(super) struct Policy {
     pub(super) granule: usize,
     longest_slab: usize,
     total: usize,
+    is_integrated: bool,
 }
 
 impl Policy {
@@ -61,6 +64,7 @@ impl Policy {
             granule: info.granularity.max(step),
             longest_slab: longest / step * step,
             total,
+            is_integrated: info.class == DeviceClass::Integrated,
         }
     }
 
@@ -99,8 +103,15 @@ impl Policy {
 
     /// The addresses to reserve for blocks such as one of `len`. Holes may have no memory behind
     /// them, so there are more addresses than the device has bytes.
+    ///
+    /// An integrated GPU has few addresses, which the whole process shares, so there a range is
+    /// sized for its first block. Ranges are kept for good: rounding to a power of two stops a
+    /// buffer that grows step by step from leaving a range behind at each step.
     pub(super) fn range_len(&self, class: Class, len: usize) -> usize {
         let wanted = match (class, self.total.checked_mul(2)) {
+            _ if self.is_integrated => {
+                len.max(SHORTEST_INTEGRATED_RANGE).next_power_of_two().min(self.total)
+            }
             (Class::Large, Some(twice)) => twice.min(LONGEST_RANGE),
             _ => SMALL_RANGE,
         };
@@ -143,6 +154,17 @@ mod tests {
         let policy = policy(Kind::Device, |info| (info.max_allocation, info.padding) = (cap, 32));
         let len = policy.block_len(policy.largest());
         assert!((len..=cap).contains(&policy.slab_len(Class::Large, len)));
+    }
+
+    #[test]
+    fn an_integrated_gpu_gets_a_range_sized_for_the_block() {
+        let policy = policy(Kind::Device, |info| {
+            info.class = DeviceClass::Integrated;
+            info.total_memory = Some(900 * MIB);
+        });
+        let lens = [512, 2 * MIB, 200 * MIB, 600 * MIB];
+        let ranges = lens.map(|len| policy.range_len(Class::of(len), len));
+        assert_eq!(ranges, [128 * MIB, 128 * MIB, 256 * MIB, 900 * MIB]);
     }
 
     #[test]
