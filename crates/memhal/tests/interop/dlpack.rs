@@ -173,6 +173,51 @@ fn a_read_only_tensor_stays_read_only() {
 }
 
 #[test]
+fn any_tensor_can_be_imported_read_only() {
+    let (_host, mut foreign) = (host(), Foreign::new());
+    let mut export =
+        || foreign.import(None).unwrap().into_dlpack(DataType::U32, &[6], None).unwrap();
+    let versioned = export();
+    // SAFETY: it is live, and nothing else has it.
+    let legacy = unsafe { Tensor::from_raw_legacy(export().into_raw_legacy().unwrap()) };
+    for (deleted, tensor) in [versioned, legacy].into_iter().enumerate() {
+        let tensor = tensor.into_read_only().unwrap();
+        // SAFETY: nothing writes the elements.
+        let mut mem = unsafe { Mem::<u32>::from_dlpack(tensor, DataType::U32, None) }.unwrap();
+        assert_eq!(mem.fill(0).unwrap_err().kind(), ErrorKind::InvalidArgument);
+        assert_eq!(mem.write().unwrap_err().kind(), ErrorKind::InvalidArgument);
+        assert_eq!(mem.read().unwrap(), [2, 3, 4, 5, 6, 7]);
+        assert_eq!(foreign.deletions(), deleted);
+        drop(mem);
+        assert_eq!(foreign.deletions(), deleted + 1);
+    }
+}
+
+#[test]
+fn a_tensor_of_an_unknown_version_cannot_be_marked_read_only() {
+    let mut foreign = Foreign::new();
+    foreign.raw.version = [2, 0];
+    let tensor = foreign.import(None).unwrap_err().into_inner();
+    let refused = tensor.into_read_only().unwrap_err();
+    assert!(refused.to_string().contains("DLPack 2.0"), "{refused}");
+    assert_eq!(foreign.deletions(), 0);
+}
+
+#[test]
+fn every_kind_of_the_host_is_a_cpu_tensor() {
+    let host = host();
+    for &kind in Kind::ALL.iter().filter(|&&kind| host.info().supports(kind)) {
+        let mut mem = host.alloc::<u32>(4, kind).unwrap();
+        mem.copy_from_slice(&[1, 2, 3, 4]).unwrap();
+        let part = mem.split_off(2).unwrap();
+        let raw = part.into_dlpack_on(&host, DataType::U32, &[2], None).unwrap().into_raw();
+        // SAFETY: the tensor is live and ours, and its work has ended.
+        let (first, _tensor) = unsafe { (peek(raw).data.read(), Tensor::from_raw(raw)) };
+        assert_eq!((peek(raw).device, first), ([1, 0], 3), "{kind}");
+    }
+}
+
+#[test]
 fn an_export_that_does_not_fit_gives_the_memory_back() {
     let mut mem = host().upload(&[1u32, 2]).unwrap();
     for (data_type, shape) in [

@@ -1,15 +1,19 @@
 //! From a `Mem` to a tensor.
 
+use std::ffi::c_void;
+use std::ptr;
 use std::sync::Arc;
 
 use bytemuck::Pod;
 use hal::BufferFlags;
 
 use super::abi::{self, Description, Versioned};
-use super::{DataType, Tensor, dense_strides, element_count};
-use crate::mem::{Backing, Span};
+use super::{DataType, Tensor, TensorDevice, dense_strides, element_count};
+use crate::mem::Span;
 use crate::order::{Fence, Loan, Timeline};
-use crate::{Access, Error, Kind, Mem, Native, Refused, Result, Stream, interop};
+use crate::{Access, Device, Error, Kind, Mem, Native, Refused, Result, Stream, interop};
+
+const CPU: TensorDevice = TensorDevice { device_type: abi::CPU, device_id: 0 };
 
 /// A consumer calls the deleter with its work still queued, so its stream holds the memory to the end.
 struct Consumer(Arc<Timeline>);
@@ -24,7 +28,7 @@ impl Consumer {
         }
         // The deleter may run on any thread. The legacy stream follows the default streams of all.
         // SAFETY: null is that stream, which lives as long as the device's context.
-        let legacy = unsafe { device.adopt_stream(std::ptr::null_mut(), ()) }?;
+        let legacy = unsafe { device.adopt_stream(ptr::null_mut(), ()) }?;
         Ok(Self(Arc::clone(legacy.timeline())))
     }
 }
@@ -51,78 +55,189 @@ impl<T: Pod> Mem<T> {
     /// the memory, and after the deleter has run the memory is kept until that stream has caught up.
     /// With `None`, which suits a consumer on the CPU, this call does the waiting, and the consumer's
     /// own work must have ended when it calls the deleter.
+    ///
+    /// CUDA's pinned, mapped and managed memory get DLPack's own device types for them, which PyTorch
+    /// refuses. [`into_dlpack_on`](Self::into_dlpack_on) exports them as CPU or CUDA tensors.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `data_type` or `shape` does not fit
+    /// the memory, and [`Unsupported`](crate::ErrorKind::Unsupported) if the memory is neither CUDA's
+    /// nor at a fixed CPU address. The memory is given back.
     pub fn into_dlpack(
         self,
         data_type: DataType,
         shape: &[usize],
         consumer: Option<&Stream>,
     ) -> Result<Tensor, Refused<Self>> {
-        let access = if self.region.allocation().check(Access::Write).is_ok() {
-            Access::Write
-        } else {
-            Access::Read
-        };
-        let described = self.describe(data_type, shape).and_then(|description| {
+        self.export(None, data_type, shape, consumer)
+    }
+
+    /// Turns the memory into a DLPack tensor of `device`: a CPU tensor for the host, or a CUDA tensor
+    /// for a CUDA device. Nothing is copied.
+    ///
+    /// | `device` | Takes |
+    /// |---|---|
+    /// | The host | All that the CPU can borrow, dma-bufs and OpenCL's mapped memory included |
+    /// | A CUDA device | Its device, pinned, mapped and managed memory, and host memory [attached](Self::attach) to it |
+    ///
+    /// The other arguments are those of [`into_dlpack`](Self::into_dlpack). A dma-buf or an OpenCL
+    /// buffer is mapped for the CPU until the tensor is deleted; for those, this call waits for the work
+    /// on the memory even if it is given a stream.
+    ///
+    /// ```
+    /// use memhal::dlpack::DataType;
+    /// use memhal::{Device, Kind};
+    ///
+    /// let frame = Device::best()?.alloc::<u8>(480 * 640, Kind::Pinned)?;
+    /// let tensor = frame.into_dlpack_on(&Device::open("host")?, DataType::U8, &[480, 640], None)?;
+    /// assert_eq!(tensor.device()?.device_type, 1); // kDLCPU
+    /// # Ok::<(), memhal::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `data_type` or `shape` does not fit
+    /// the memory, or if `device` cannot reach it. [`Unsupported`](crate::ErrorKind::Unsupported) if
+    /// `device` is of another backend. The memory is given back.
+    #[doc(alias = "dl_device")]
+    pub fn into_dlpack_on(
+        self,
+        device: &Device,
+        data_type: DataType,
+        shape: &[usize],
+        consumer: Option<&Stream>,
+    ) -> Result<Tensor, Refused<Self>> {
+        self.export(Some(device), data_type, shape, consumer)
+    }
+
+    fn export(
+        self,
+        device: Option<&Device>,
+        data_type: DataType,
+        shape: &[usize],
+        consumer: Option<&Stream>,
+    ) -> Result<Tensor, Refused<Self>> {
+        let is_writable = self.region.allocation().check(Access::Write).is_ok();
+        let access = if is_writable { Access::Write } else { Access::Read };
+        let prepared = self.check_shape(data_type, shape).and_then(|ndim| {
+            let location = match device {
+                Some(device) => self.location_on(device)?,
+                None => self.own_location()?,
+            };
+            let data = self.address_at(location, device, access)?;
             self.hand_over(access, consumer)?;
-            Ok(description)
+            Ok((ndim, location, data))
         });
-        let mut description = match described {
-            Ok(description) => description,
+        let (ndim, TensorDevice { device_type, device_id }, data) = match prepared {
+            Ok(prepared) => prepared,
             Err(error) => return Err(Refused::new(error.context("cannot export a tensor"), self)),
         };
         let lengths: Vec<_> = shape.iter().map(|&length| length as i64).collect();
         let strides = dense_strides(shape);
-        (description.shape, description.strides) = (lengths.as_ptr(), strides.as_ptr());
-        let flags = if access == Access::Read { abi::READ_ONLY } else { 0 };
-        Ok(Tensor::new(Versioned::owning((self.region, lengths, strides), description, flags)))
-    }
-
-    /// All but the shape and the strides.
-    fn describe(&self, data_type: DataType, shape: &[usize]) -> Result<Description> {
-        let (span, len) = (Span::of(&self.region), self.len());
-        span.check(Access::Read)?;
-        let count = element_count::<T>(data_type, shape)?;
-        let ndim = i32::try_from(shape.len()).ok().filter(|_| count == len).ok_or_else(|| {
-            Error::invalid(format!("shape {shape:?} has {count} elements, and the memory {len}"))
-        })?;
-        let (id, kind) = (&self.device().info().id, self.kind());
-        let is_bracketed =
-            span.backing().is_some_and(|backing| backing.has(BufferFlags::BRACKETED));
-        let (device_type, device_id) = match (id.strip_prefix("cuda:").map(str::parse), kind) {
-            (Some(Ok(ordinal)), Kind::Device) => (abi::CUDA, ordinal),
-            (Some(Ok(_)), Kind::Managed) => (abi::CUDA_MANAGED, 0),
-            (Some(Ok(_)), _) => (abi::CUDA_HOST, 0),
-            _ if (kind.is_cpu_visible() || id == "host") && !is_bracketed => (abi::CPU, 0),
-            _ => {
-                return Err(Error::unsupported(format!(
-                    "DLPack cannot name this {kind} memory of {id}; copy it to Kind::Host first"
-                )));
-            }
-        };
-        // Some consumers ignore `byte_offset`, so the offset goes into the address.
-        let data = match span.backing().and_then(Backing::plain_address) {
-            _ if len == 0 => std::ptr::null_mut(),
-            Some(base) => base.as_ptr().wrapping_add(span.offset()).cast(),
-            None => match span.native_on(self.device())? {
-                Native::Address(base) => {
-                    std::ptr::with_exposed_provenance_mut(base as usize + span.offset())
-                }
-                _ => return Err(Error::unsupported("it has no address")),
-            },
-        };
-        let (shape, strides) = (std::ptr::null(), std::ptr::null());
-        Ok(Description {
+        let description = Description {
             data,
             device_type,
             device_id,
             ndim,
             data_type,
-            shape,
-            strides,
+            shape: lengths.as_ptr(),
+            strides: strides.as_ptr(),
+            // Some consumers ignore it, so the offset is in the address.
             byte_offset: 0,
-        })
+        };
+        let flags = if is_writable { 0 } else { abi::READ_ONLY };
+        Ok(Tensor::new(Versioned::owning((self.region, lengths, strides), description, flags)))
     }
 
+    /// Checks that the memory is readable and holds exactly `shape`. Returns the number of axes.
+    fn check_shape(&self, data_type: DataType, shape: &[usize]) -> Result<i32> {
+        Span::of(&self.region).check(Access::Read)?;
+        let (count, len) = (element_count::<T>(data_type, shape)?, self.len());
+        match i32::try_from(shape.len()) {
+            Ok(ndim) if count == len => Ok(ndim),
+            _ => Err(Error::invalid(format!(
+                "shape {shape:?} has {count} elements, and the memory {len}"
+            ))),
+        }
+    }
+
+    /// DLPack's device for this kind of memory, when the caller has chosen none.
+    fn own_location(&self) -> Result<TensorDevice> {
+        let (device, kind) = (self.device(), self.kind());
+        let (device_type, device_id) = match (cuda_ordinal(device), kind) {
+            (Some(ordinal), Kind::Device) => (abi::CUDA, ordinal),
+            (Some(_), Kind::Managed) => (abi::CUDA_MANAGED, 0),
+            (Some(_), _) => (abi::CUDA_HOST, 0),
+            (None, _) if self.needs_mapping() && kind.is_cpu_visible() => {
+                return Err(Error::unsupported(format!(
+                    "this {kind} memory of {device} must be mapped for the CPU first; \
+                     use into_dlpack_on with the host device"
+                )));
+            }
+            (None, _) if kind.is_cpu_visible() || is_host(device) => return Ok(CPU),
+            (None, _) => {
+                return Err(Error::unsupported(format!(
+                    "DLPack cannot name this {kind} memory of {device}; copy it to Kind::Host first"
+                )));
+            }
+        };
+        Ok(TensorDevice { device_type, device_id })
+    }
+
+    /// DLPack's name for `device`.
+    fn location_on(&self, device: &Device) -> Result<TensorDevice> {
+        if let Some(device_id) = cuda_ordinal(device) {
+            return Ok(TensorDevice { device_type: abi::CUDA, device_id });
+        }
+        if !is_host(device) {
+            let reason = format!("tensors are of the host or of a CUDA device, not of {device}");
+            return Err(Error::unsupported(reason));
+        }
+        if !self.kind().is_cpu_visible() && !is_host(self.device()) {
+            return Err(Error::invalid(format!(
+                "the CPU cannot reach device memory of {}; copy it to Kind::Host first",
+                self.device()
+            )));
+        }
+        Ok(CPU)
+    }
+
+    /// The address of the first element, as seen from `location`.
+    fn address_at(
+        &self,
+        location: TensorDevice,
+        device: Option<&Device>,
+        access: Access,
+    ) -> Result<*mut c_void> {
+        let span = Span::of(&self.region);
+        if self.is_empty() {
+            return Ok(ptr::null_mut());
+        }
+        if self.needs_mapping() && location == CPU {
+            // The mapping stays until a device uses the memory, and none can while it is a tensor.
+            return Ok(span.borrow::<T>(access)?.as_ptr().cast());
+        }
+        // A GPU may see host memory at another address than the CPU does.
+        if location.device_type != abi::CUDA
+            && let Some(base) = span.backing().and_then(|backing| backing.plain_address())
+        {
+            return Ok(base.as_ptr().wrapping_add(span.offset()).cast());
+        }
+        match span.native_on(device.unwrap_or(self.device()))? {
+            Native::Address(base) => {
+                Ok(ptr::with_exposed_provenance_mut(base as usize + span.offset()))
+            }
+            _ => Err(Error::unsupported("the memory has no address")),
+        }
+    }
+
+    /// Whether the CPU may use the memory only between a map and an unmap.
+    fn needs_mapping(&self) -> bool {
+        Span::of(&self.region).backing().is_some_and(|backing| backing.has(BufferFlags::BRACKETED))
+    }
+
+    /// Orders the consumer after the work on the memory, and the free after the consumer.
     fn hand_over(&self, access: Access, consumer: Option<&Stream>) -> Result<()> {
         let span = Span::of(&self.region);
         let Some(stream) = consumer else { return span.settle(access.into()) };
@@ -131,4 +246,12 @@ impl<T: Pod> Mem<T> {
         self.region.tracker.lend(Arc::new(consumer));
         Ok(())
     }
+}
+
+fn cuda_ordinal(device: &Device) -> Option<i32> {
+    device.info().id.strip_prefix("cuda:")?.parse().ok()
+}
+
+fn is_host(device: &Device) -> bool {
+    device.info().id == "host"
 }

@@ -22,7 +22,7 @@ struct Source {
 impl<T: Pod> Mem<T> {
     /// Takes over a DLPack tensor of `data_type` as flat memory, with no copy. Ask it for its
     /// [shape](Tensor::shape) first. One that is not dense and row-major is refused, with the reason.
-    /// One that is read-only gives a `Mem` that refuses writes.
+    /// One that is read-only, or [marked so](Tensor::into_read_only), gives a `Mem` that refuses writes.
     ///
     /// `producer` is the stream whose work so far makes the tensor ready: in Python, the one passed to
     /// `__dlpack__`. Work on the `Mem` waits for that. The deleter is called after the last work on

@@ -1,6 +1,7 @@
 //! DLPack: handing memory to PyTorch, NumPy, JAX or CuPy and taking theirs, with no copy.
 //!
-//! It covers host memory, and CUDA's device, pinned and managed memory.
+//! It covers host memory, and CUDA's device, pinned and managed memory. Memory that both the CPU and
+//! a GPU reach can be [exported as a tensor of either](crate::Mem::into_dlpack_on).
 //!
 //! ```
 //! use memhal::dlpack::{DataType, Tensor};
@@ -88,6 +89,36 @@ impl Tensor {
             Err(error) => error,
         };
         Err(Refused::new(error, self))
+    }
+
+    /// Marks the tensor read-only, so that importing it gives a `Mem` that refuses writes.
+    ///
+    /// Use it where the producer forbids writes and its tensor does not say so. JAX's arrays are
+    /// immutable, for example, and come in the form from before DLPack 1.0, which has no such flag.
+    ///
+    /// ```
+    /// use memhal::dlpack::DataType;
+    /// use memhal::{Device, Mem};
+    ///
+    /// let tensor = Device::open("host")?.upload(&[1u8, 2])?.into_dlpack(DataType::U8, &[2], None)?;
+    /// // SAFETY: nothing else uses its elements.
+    /// let mut mem = unsafe { Mem::<u8>::from_dlpack(tensor.into_read_only()?, DataType::U8, None)? };
+    /// assert!(mem.fill(0).is_err());
+    /// # Ok::<(), memhal::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if it is of an unknown major version of DLPack.
+    pub fn into_read_only(self) -> Result<Self, Refused<Self>> {
+        let &Versioned { version, flags, description, .. } = match self.header() {
+            Ok(header) => header,
+            Err(error) => return Err(Refused::new(error, self)),
+        };
+        // The header is the producer's, so the flag goes in a new one.
+        let mut read_only = Versioned::owning(self, description, flags | abi::READ_ONLY);
+        read_only.version = version;
+        Ok(Self::new(read_only))
     }
 
     /// The type of its elements. An error if it is of an unknown major version of DLPack.
