@@ -1,4 +1,5 @@
-//! Runs tests in a QEMU guest that has three NUMA nodes, huge pages and real dma-bufs.
+//! Runs tests in a QEMU guest that has three NUMA nodes, huge pages, real dma-bufs, a V4L2 camera
+//! (vivid) and a source of dma-buf fences (vgem).
 //!
 //! QEMU, the kernel and BusyBox are unpacked from Debian 12's packages into `target/vm`, and nothing
 //! is installed. The guest is emulated and has no network.
@@ -14,8 +15,28 @@ use xshell::{Shell, cmd};
 
 use crate::project::{EVERYTHING, Project};
 
-/// The smallest of Debian 12's kernels that has dma-heap and udmabuf.
-const KERNEL: &str = "linux-image-6.12-cloud-amd64";
+/// Debian 12's smaller cloud kernel has no media drivers, no DRM and no sync files.
+const KERNEL: &str = "linux-image-6.12-amd64";
+/// The modules that the guest loads, each after those that it needs, with their options.
+const MODULES: [(&str, &str); 16] = [
+    ("mc", ""),
+    ("videobuf2-common", ""),
+    ("videodev", ""),
+    ("videobuf2-v4l2", ""),
+    ("v4l2-tpg", ""),
+    ("v4l2-dv-timings", ""),
+    ("rc-core", ""),
+    ("cec", ""),
+    ("videobuf2-memops", ""),
+    ("videobuf2-vmalloc", ""),
+    ("videobuf2-dma-contig", ""),
+    // One capture device, `/dev/video0`, with an HDMI input.
+    ("vivid", "n_devs=1 node_types=0x1 num_inputs=1 input_types=3"),
+    ("drm", ""),
+    ("drm_kms_helper", ""),
+    ("drm_shmem_helper", ""),
+    ("vgem", ""),
+];
 const PACKAGES: [&str; 5] =
     ["qemu-system-x86", "qemu-system-common", "qemu-system-data", "seabios", "busybox-static"];
 
@@ -37,6 +58,7 @@ mount -t proc proc /proc
 mount -t sysfs sys /sys
 mount -t devtmpfs dev /dev
 mount -t cgroup2 cgroup /sys/fs/cgroup
+mount -t tracefs trace /sys/kernel/tracing
 verdict=passed
 ";
 
@@ -67,24 +89,28 @@ pub(crate) struct Guest<'a> {
 }
 
 impl<'a> Guest<'a> {
-    /// A guest with only a shell in it. The first call fetches about 50 MB.
+    /// A guest with only a shell and the modules in it. The first call fetches about 130 MB.
     pub(crate) fn new(project: &'a Project) -> Result<Self> {
         ensure!(
             cfg!(all(target_os = "linux", target_arch = "x86_64")),
             "the guest runs this machine's own binaries, so it needs x86-64 Linux"
         );
         let (sh, folder) = (&project.sh, project.target.join("vm"));
-        if !folder.join("tools").exists() {
+        if !MODULES.iter().all(|(name, _)| module(&folder, name).exists()) {
             fetch(sh, &folder).context(
                 "cannot fetch the guest; it needs Debian 12, with the bookworm-security suite",
             )?;
         }
-        let guest = Self { sh, folder, script: INIT.to_owned() };
+        let mut guest = Self { sh, folder, script: INIT.to_owned() };
         sh.remove_path(guest.inside("/"))?;
         for mount in ["/bin", "/dev", "/proc", "/sys", "/tmp"] {
             sh.create_dir(guest.inside(mount))?;
         }
         sh.copy_file(guest.busybox(), guest.inside("/bin"))?;
+        for (name, options) in MODULES {
+            sh.copy_file(module(&guest.folder, name), guest.inside("/"))?;
+            writeln!(guest.script, "insmod /{name}.ko {options} || verdict=failed")?;
+        }
         Ok(guest)
     }
 
@@ -162,6 +188,10 @@ impl<'a> Guest<'a> {
     }
 }
 
+fn module(folder: &Path, name: &str) -> PathBuf {
+    folder.join(format!("tools/modules/{name}.ko"))
+}
+
 /// Unpacks the packages into `folder/tools`. Installing QEMU instead would make apt remove a newer
 /// `qemu-utils`.
 fn fetch(sh: &Shell, folder: &Path) -> Result<()> {
@@ -175,18 +205,27 @@ fn fetch(sh: &Shell, folder: &Path) -> Result<()> {
     }
     for package in sh.read_dir(".")? {
         if package.file_name().is_some_and(|name| name.to_string_lossy().starts_with("linux-")) {
-            let archive = cmd!(sh, "dpkg-deb --fsys-tarfile {package}").output()?.stdout;
-            let tools = sh.create_dir("tools")?;
-            cmd!(sh, "tar -x -C {tools} --wildcards ./boot/vmlinuz-*")
-                .stdin(archive)
-                .quiet()
-                .run()?;
+            unpack_kernel(sh, &package)?;
         } else {
             cmd!(sh, "dpkg-deb -x {package} tools").quiet().run()?;
         }
     }
+    for compressed in sh.read_dir("tools/modules")? {
+        cmd!(sh, "tools/bin/busybox unxz {compressed}").quiet().run()?;
+    }
+    sh.remove_path(folder.join("tools"))?;
     std::fs::rename(downloads.join("tools"), folder.join("tools"))?;
     Ok(sh.remove_path(&downloads)?)
+}
+
+/// Takes only the image and the [`MODULES`], into `tools/boot` and `tools/modules`.
+fn unpack_kernel(sh: &Shell, package: &Path) -> Result<()> {
+    let archive = cmd!(sh, "dpkg-deb --fsys-tarfile {package}").output()?.stdout;
+    let tools = sh.create_dir("tools")?;
+    let modules = MODULES.map(|(name, _)| format!("*/{name}.ko.xz"));
+    let flatten = "--transform=s,.*/kernel/.*/,modules/,";
+    let tar = cmd!(sh, "tar -x -C {tools} {flatten} --wildcards ./boot/vmlinuz-* {modules...}");
+    Ok(tar.stdin(archive).quiet().run()?)
 }
 
 fn download(sh: &Shell) -> Result<()> {

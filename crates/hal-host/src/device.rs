@@ -72,6 +72,11 @@ unsafe impl Allocator for Host {
         if reach(dst).and(reach(src)).is_some() { Support::Queued } else { Support::No }
     }
 
+    /// `synchronize` cannot fail, and returns only when every job has run.
+    fn accepts_borrowed_memory(&self) -> bool {
+        true
+    }
+
     fn available_memory(&self) -> Result<usize> {
         system::available_memory()
             .ok_or_else(|| Error::unsupported("this system does not report free memory"))

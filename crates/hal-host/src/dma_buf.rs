@@ -3,21 +3,25 @@
 #[cfg(unix)]
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
+use std::sync::Mutex;
 
 use hal::{Access, Buffer, BufferFlags, Error, Native, Result};
 
+use crate::event::lock;
 use crate::os::{self, Descriptor, Mapping};
 use crate::system::{available_memory, exhausted, page_size, round_up};
 
 /// A dma-buf, mapped for the CPU at a fixed address.
 ///
-/// It is [bracketed](BufferFlags::BRACKETED): each bracket keeps the CPU's caches in step with the
-/// devices that share it.
+/// The CPU uses it between [`begin_cpu_access`](Buffer::begin_cpu_access) and
+/// [`end_cpu_access`](Buffer::end_cpu_access), which issue `DMA_BUF_IOCTL_SYNC` to keep its caches in
+/// step with the devices that share the buffer. Dropping it ends an access that is still open.
 #[derive(Debug)]
 pub struct DmaBuf {
     mapping: Mapping,
     descriptor: Descriptor,
-    zeroed: bool,
+    flags: BufferFlags,
+    open_access: Mutex<Option<Access>>,
 }
 
 impl DmaBuf {
@@ -29,28 +33,28 @@ impl DmaBuf {
                  \"system\""
             )));
         }
-        // Other heaps draw on memory that was set aside, and not all of them clear it.
-        let is_system = heap == "system";
-        let size = if is_system { size_in_ram(size)? } else { round_up(size, page_size())? };
-        Self::map(os::dma_heap(heap, size)?, is_system)
+        // Vendors add heaps of ordinary RAM, such as `system-uncached` and `system-dma32`. Other
+        // heaps draw on memory that was set aside.
+        let is_ram = heap.starts_with("system");
+        let size = if is_ram { size_in_ram(size)? } else { round_up(size, page_size())? };
+        // Only the mainline heap is known to clear its pages.
+        let flags = if heap == "system" { BufferFlags::ZEROED } else { BufferFlags::empty() };
+        Self::new(os::dma_heap(heap, size)?, flags).map_err(|(error, _)| error)
     }
 
     /// At least `size` bytes of ordinary pages, made into a dma-buf by `/dev/udmabuf`.
     pub fn udmabuf(size: usize) -> Result<Self> {
-        Self::map(os::udmabuf(size_in_ram(size)?)?, true)
+        Self::new(os::udmabuf(size_in_ram(size)?)?, BufferFlags::ZEROED).map_err(|(error, _)| error)
     }
 
-    /// Takes over a dma-buf that is open for reading and writing, or gives it back with the reason.
+    /// Takes over a dma-buf. It is [read-only](BufferFlags::READ_ONLY) if the descriptor is.
     ///
     /// # Safety
     ///
     /// Nothing else writes it while this buffer is in use, or reads it while this one is written.
     #[cfg(unix)]
     pub unsafe fn adopt(descriptor: OwnedFd) -> Result<Self, (Error, OwnedFd)> {
-        match os::map_dma_buf(&descriptor) {
-            Ok(mapping) => Ok(Self { mapping, descriptor, zeroed: false }),
-            Err(error) => Err((error, descriptor)),
-        }
+        Self::new(descriptor, BufferFlags::empty())
     }
 
     /// Its descriptor. Whatever is given it can alias the memory.
@@ -59,8 +63,25 @@ impl DmaBuf {
         self.descriptor.as_fd()
     }
 
-    fn map(descriptor: Descriptor, zeroed: bool) -> Result<Self> {
-        Ok(Self { mapping: os::map_dma_buf(&descriptor)?, descriptor, zeroed })
+    fn new(descriptor: Descriptor, mut flags: BufferFlags) -> Result<Self, (Error, Descriptor)> {
+        let (mapping, access) = match os::map_dma_buf(&descriptor) {
+            Ok(mapped) => mapped,
+            Err(error) => return Err((error, descriptor)),
+        };
+        flags |= BufferFlags::BRACKETED | BufferFlags::INDIVISIBLE | BufferFlags::QUICK_FREE;
+        flags.set(BufferFlags::READ_ONLY, access == Access::Read);
+        Ok(Self { mapping, descriptor, flags, open_access: Mutex::new(None) })
+    }
+}
+
+impl Drop for DmaBuf {
+    /// Without this, the CPU's writes could stay in its cache when the next device reads the buffer.
+    fn drop(&mut self) {
+        if let Some(access) = lock(&self.open_access).take()
+            && let Err(error) = os::end_access(&self.descriptor, access)
+        {
+            tracing::warn!(%error, "cannot end the CPU's access to a dropped dma-buf");
+        }
     }
 }
 
@@ -81,9 +102,7 @@ unsafe impl Buffer for DmaBuf {
     }
 
     fn flags(&self) -> BufferFlags {
-        let mut flags = BufferFlags::BRACKETED | BufferFlags::INDIVISIBLE;
-        flags.set(BufferFlags::ZEROED, self.zeroed);
-        flags | BufferFlags::QUICK_FREE
+        self.flags
     }
 
     fn host_address(&self) -> Option<NonNull<u8>> {
@@ -95,11 +114,25 @@ unsafe impl Buffer for DmaBuf {
     }
 
     unsafe fn begin_cpu_access(&self, access: Access) -> Result<NonNull<u8>> {
+        if access == Access::Write && self.flags.contains(BufferFlags::READ_ONLY) {
+            return Err(Error::invalid("the dma-buf is read-only; export it with O_RDWR"));
+        }
         os::begin_access(&self.descriptor, access)?;
+        *lock(&self.open_access) = Some(access);
         Ok(self.mapping.address())
     }
 
     unsafe fn end_cpu_access(&self, access: Access) -> Result<()> {
-        os::end_access(&self.descriptor, access)
+        os::end_access(&self.descriptor, access)?;
+        *lock(&self.open_access) = None;
+        Ok(())
+    }
+
+    fn poll_implicit_fences(&self, access: Access) -> Result<bool> {
+        os::poll_fences(&self.descriptor, access)
+    }
+
+    fn wait_implicit_fences(&self, access: Access) -> Result<()> {
+        os::wait_fences(&self.descriptor, access)
     }
 }

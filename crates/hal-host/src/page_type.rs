@@ -1,5 +1,7 @@
 //! The sizes of page, and how to get each.
 
+use std::sync::OnceLock;
+
 use hal::{Error, ErrorKind, Result};
 
 use crate::os::{self, Mapping};
@@ -41,6 +43,19 @@ pub fn huge_page_sizes() -> Vec<usize> {
     sizes
 }
 
+/// The alignment at which `size` bytes hold as many transparent huge pages as they can.
+///
+/// Such a page has 32 MiB over ordinary pages of 16 KiB, and 512 MiB over pages of 64 KiB. Only the
+/// address follows that: rounding lengths up to it would waste too much.
+pub(crate) fn transparent_huge_alignment(size: usize) -> usize {
+    static PAGE: OnceLock<usize> = OnceLock::new();
+    let page = *PAGE.get_or_init(|| {
+        let page = number_in("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size");
+        page.filter(|page| page.is_power_of_two()).unwrap_or(HUGE)
+    });
+    if size >= page { page.max(HUGE) } else { HUGE }
+}
+
 /// What the kernel calls a pool's folder.
 pub(crate) fn pool_name(page: usize) -> String {
     format!("hugepages-{}kB", page / 1024)
@@ -58,7 +73,10 @@ impl PageType {
 
     /// At least `size` untouched bytes, on a multiple of `alignment`.
     pub(crate) fn map(self, size: usize, alignment: usize) -> Result<Mapping> {
-        let alignment = alignment.max(self.unit());
+        let alignment = match self {
+            PageType::TransparentHuge => alignment.max(transparent_huge_alignment(size)),
+            _ => alignment.max(self.unit()),
+        };
         if let PageType::Huge(page) = self {
             return map_explicit(size, alignment, page);
         }

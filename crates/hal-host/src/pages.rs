@@ -7,7 +7,7 @@ use hal::{Buffer, BufferFlags, Error, Native, Result};
 
 use crate::event::lock;
 use crate::os::{self, Mapping, Policy};
-use crate::page_type::HUGE;
+use crate::page_type::{HUGE, transparent_huge_alignment};
 use crate::placement::{self, Repeat};
 use crate::request::{PageRequest, Spread};
 use crate::system::{page_size, round_up};
@@ -89,7 +89,8 @@ impl Pages {
     /// Untouched pages that waste less than a small one, and are huge as far as those fit.
     pub(crate) fn fitted(size: usize) -> Result<Self> {
         let size = round_up(size, page_size())?;
-        let mapping = Mapping::new(size, if size < HUGE { page_size() } else { HUGE })?;
+        let alignment = if size < HUGE { page_size() } else { transparent_huge_alignment(size) };
+        let mapping = Mapping::new(size, alignment)?;
         advise_huge(mapping.address(), size);
         Ok(Self::over(mapping, None))
     }

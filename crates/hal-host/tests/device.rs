@@ -88,6 +88,24 @@ fn a_dropped_queue_still_runs_what_it_was_given() {
 }
 
 #[test]
+fn a_borrowed_slice_has_been_read_when_synchronize_returns() {
+    assert!(hal_host::open().accepts_borrowed_memory());
+    let (queue, buffer, mut source) = (queue(), allocate(4, Kind::Pinned), [1, 2, 3, 4_u8]);
+    let gate = stall(&*queue);
+    // SAFETY: both ends have four bytes, and outlive the wait.
+    unsafe {
+        queue.copy(Place::Buffer(&*buffer, 0), Place::Host(NonNull::from(&mut source).cast()), 4)
+    }
+    .unwrap();
+    queue.call(Box::new(|| std::panic::resume_unwind(Box::new(())))).unwrap();
+    let copied = queue.record(Timing::Untimed).unwrap();
+    drop(gate);
+    queue.synchronize().unwrap();
+    assert!(copied.is_complete().unwrap());
+    assert_eq!(contents(&*buffer, 4), source);
+}
+
+#[test]
 fn each_waiter_wakes_at_its_own_event() {
     let queue = queue();
     let early_gate = stall(&*queue);

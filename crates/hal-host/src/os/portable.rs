@@ -46,7 +46,7 @@ pub(crate) fn udmabuf(_size: usize) -> Result<Descriptor> {
     needs_linux("a dma-buf")
 }
 
-pub(crate) fn map_dma_buf(_descriptor: &Descriptor) -> Result<Mapping> {
+pub(crate) fn map_dma_buf(_descriptor: &Descriptor) -> Result<(Mapping, Access)> {
     needs_linux("a dma-buf")
 }
 
@@ -54,7 +54,11 @@ pub(crate) fn begin_access(_descriptor: &Descriptor, _access: Access) -> Result<
     needs_linux("a dma-buf")
 }
 
-pub(crate) use begin_access as end_access;
+pub(crate) use {begin_access as end_access, begin_access as wait_fences};
+
+pub(crate) fn poll_fences(_descriptor: &Descriptor, _access: Access) -> Result<bool> {
+    needs_linux("a dma-buf")
+}
 
 /// Whole pages, given back when dropped.
 #[derive(Debug)]

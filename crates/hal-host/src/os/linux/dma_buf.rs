@@ -1,11 +1,12 @@
-//! The kernel's interfaces for dma-bufs: dma-heap, udmabuf and cache upkeep.
+//! The kernel's interfaces for dma-bufs: dma-heap, udmabuf, cache maintenance and fences.
 
 use std::ffi::c_void;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 
 use hal::{Access, Error, ErrorKind, Result};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags, SeekFrom};
-use rustix::io::Errno;
+use rustix::io::{Errno, retry_on_intr};
 use rustix::ioctl::{Ioctl, IoctlOutput, Opcode, Setter, Updater, ioctl, opcode};
 
 use super::{Mapping, failed, refused};
@@ -104,8 +105,8 @@ pub(crate) fn udmabuf(size: usize) -> Result<OwnedFd> {
     unsafe { ioctl(&device, request) }.map_err(|errno| refused("UDMABUF_CREATE", errno, size))
 }
 
-/// Maps all of a dma-buf, once it has proved to be one.
-pub(crate) fn map_dma_buf(descriptor: &OwnedFd) -> Result<Mapping> {
+/// Checks that `descriptor` is a dma-buf, and maps all of it for the access that its mode allows.
+pub(crate) fn map_dma_buf(descriptor: &OwnedFd) -> Result<(Mapping, Access)> {
     let file_system = fs::fstatfs(descriptor).map_err(|errno| failed("fstatfs", errno))?.f_type;
     let size = FILE_SYSTEMS
         .contains(&file_system.into())
@@ -113,12 +114,49 @@ pub(crate) fn map_dma_buf(descriptor: &OwnedFd) -> Result<Mapping> {
         .flatten()
         .filter(|&size| size > 0)
         .ok_or_else(|| Error::invalid("the descriptor is not a dma-buf"))?;
-    Mapping::shared(descriptor.as_fd(), size).map_err(|errno| match errno {
-        Errno::ACCESS => Error::invalid("the dma-buf is read-only; export it with O_RDWR"),
-        Errno::NOMEM => refused("mmap", errno, size),
-        _ => Error::unsupported("the dma-buf's exporter does not let the CPU map it")
-            .with_call("mmap", errno.raw_os_error()),
-    })
+    let mode = fs::fcntl_getfl(descriptor).map_err(|errno| failed("fcntl", errno))?;
+    let access = match mode & OFlags::RWMODE {
+        OFlags::RDONLY => Access::Read,
+        OFlags::RDWR => Access::Write,
+        _ => return Err(Error::invalid("the dma-buf is write-only; export it with O_RDWR")),
+    };
+    let mapping =
+        Mapping::shared(descriptor.as_fd(), size, access).map_err(|errno| match errno {
+            Errno::NOMEM => refused("mmap", errno, size),
+            _ => Error::unsupported("the dma-buf's exporter does not let the CPU map it")
+                .with_call("mmap", errno.raw_os_error()),
+        })?;
+    Ok((mapping, access))
+}
+
+/// Returns true if the fences that conflict with `access` have all signalled.
+pub(crate) fn poll_fences(descriptor: &OwnedFd, access: Access) -> Result<bool> {
+    fences_signal_within(descriptor, access, Some(&Timespec::default()))
+}
+
+/// Blocks until the fences that conflict with `access` have all signalled.
+pub(crate) fn wait_fences(descriptor: &OwnedFd, access: Access) -> Result<()> {
+    fences_signal_within(descriptor, access, None).map(drop)
+}
+
+/// A dma-buf polls readable when its writers have finished, and writable when all users have.
+fn fences_signal_within(
+    descriptor: &OwnedFd,
+    access: Access,
+    timeout: Option<&Timespec>,
+) -> Result<bool> {
+    let wanted = match access {
+        Access::Read => PollFlags::IN,
+        Access::Write => PollFlags::OUT,
+    };
+    let mut polled = [PollFd::new(descriptor, wanted)];
+    retry_on_intr(|| poll(&mut polled, timeout)).map_err(|errno| failed("poll", errno))?;
+    let events = polled[0].revents();
+    if events.intersects(PollFlags::ERR | PollFlags::HUP | PollFlags::NVAL) {
+        let message = format!("the kernel cannot report the dma-buf's fences: {events:?}");
+        return Err(Error::new(ErrorKind::Driver, message));
+    }
+    Ok(events.contains(wanted))
 }
 
 /// Makes the CPU's caches agree with what devices wrote.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::ptr::{NonNull, null_mut};
 
-use hal::{Error, ErrorKind, Result};
+use hal::{Access, Error, ErrorKind, Result};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
@@ -70,9 +70,10 @@ impl Mapping {
     }
 
     /// The first `size` bytes of a file, shared with its other users.
-    pub(super) fn shared(file: BorrowedFd<'_>, size: usize) -> Result<Self, Errno> {
+    pub(super) fn shared(file: BorrowedFd<'_>, size: usize, access: Access) -> Result<Self, Errno> {
+        let access = if access == Access::Write { READ_WRITE } else { ProtFlags::READ };
         // SAFETY: the kernel chooses the address, so nothing is replaced.
-        let address = unsafe { mm::mmap(null_mut(), size, READ_WRITE, MapFlags::SHARED, file, 0) }?;
+        let address = unsafe { mm::mmap(null_mut(), size, access, MapFlags::SHARED, file, 0) }?;
         Ok(Self { address: NonNull::new(address.cast()).ok_or(Errno::NOMEM)?, size })
     }
 

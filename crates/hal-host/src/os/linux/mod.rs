@@ -5,7 +5,9 @@ mod mapping;
 mod numa;
 mod reserved;
 
-pub(crate) use dma_buf::{begin_access, dma_heap, end_access, map_dma_buf, udmabuf};
+pub(crate) use dma_buf::{
+    begin_access, dma_heap, end_access, map_dma_buf, poll_fences, udmabuf, wait_fences,
+};
 use hal::{Error, ErrorKind};
 pub(crate) use mapping::{Mapping, advise_huge};
 pub(crate) use numa::{nodes_of, run_on};

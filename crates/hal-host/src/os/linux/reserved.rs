@@ -7,7 +7,7 @@ use hal::{Buffer, BufferFlags, Native, Result};
 use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
 use super::{Mapping, advise_huge, page_size, refused};
-use crate::page_type::HUGE;
+use crate::page_type::transparent_huge_alignment;
 
 const UNCOUNTED: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 
@@ -15,7 +15,8 @@ const UNCOUNTED: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 struct Reserved(Mapping);
 
 pub(crate) fn reserve(size: usize) -> Result<Box<dyn Buffer>> {
-    let mapping = Mapping::anonymous(size, HUGE, page_size(), ProtFlags::empty(), UNCOUNTED)?;
+    let alignment = transparent_huge_alignment(size);
+    let mapping = Mapping::anonymous(size, alignment, page_size(), ProtFlags::empty(), UNCOUNTED)?;
     Ok(Box::new(Reserved(mapping)))
 }
 

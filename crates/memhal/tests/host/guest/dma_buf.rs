@@ -2,30 +2,52 @@
 
 use std::fs::File;
 use std::io::Read;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
+use std::sync::Once;
 
+use hal::Buffer;
+use hal_host::internal::DmaBuf;
 use memhal::host::{adopt_dma_buf, dma_heap, udmabuf};
-use memhal::{ErrorKind, Kind, Mem};
+use memhal::{Access, ErrorKind, Kind, Mem};
 use memmap2::{MmapMut, MmapOptions};
 
 use super::limits::{deny, on_own_thread};
+use super::{duplicate, importing_card};
 use crate::{MIB, host, opening_late, random, refused, stalled_stream};
 
 const INVALID: ErrorKind = ErrorKind::InvalidArgument;
 
+/// The flags of `DMA_BUF_IOCTL_SYNC`.
+const READ: u64 = 1;
+const READ_WRITE: u64 = 3;
+const END: u64 = 4;
+
 fn of_both_sources(len: usize) -> [Mem<u8>; 2] {
     [dma_heap("system", len).unwrap(), udmabuf(len).unwrap()]
-}
-
-fn duplicate(mem: &Mem<u8>) -> OwnedFd {
-    // SAFETY: the tests use a duplicate only while the memory is released or gone.
-    unsafe { mem.dma_buf_fd() }.unwrap().try_clone_to_owned().unwrap()
 }
 
 /// An outside device: a mapping that memhal knows nothing about.
 fn camera(mem: &Mem<u8>) -> MmapMut {
     // SAFETY: as for the duplicate.
     unsafe { MmapOptions::new().len(mem.len()).map_mut(&duplicate(mem)) }.unwrap()
+}
+
+/// The flags of each `DMA_BUF_IOCTL_SYNC` that the calling thread makes in `body`, as a probe in the
+/// kernel sees them.
+fn sync_calls(body: impl FnOnce()) -> Vec<u64> {
+    const TRACING: &str = "/sys/kernel/tracing";
+    static PROBE: Once = Once::new();
+    let set = |file, value: &str| std::fs::write(format!("{TRACING}/{file}"), value).unwrap();
+    PROBE.call_once(|| {
+        set("kprobe_events", "p:dma_buf/ioctl dma_buf_ioctl flags=+u0($arg3):u64");
+        set("events/dma_buf/ioctl/enable", "1");
+    });
+    set("trace", "");
+    body();
+    let trace = std::fs::read_to_string(format!("{TRACING}/trace")).unwrap();
+    let thread = format!("-{} ", rustix::thread::gettid().as_raw_nonzero());
+    let events = trace.lines().filter(|line| line.contains(&thread));
+    events.map(|line| line.split_once("flags=").unwrap().1.parse().unwrap()).collect()
 }
 
 fn open_descriptors() -> usize {
@@ -84,8 +106,38 @@ fn the_cpus_accesses_are_bracketed_by_the_sync_call() {
 
 #[test]
 #[ignore = "needs cargo xtask vm"]
+fn the_thread_that_drops_a_dma_buf_ends_the_cpus_access_once() {
+    type Use = fn(&mut Mem<u8>);
+    let uses: [(Use, u64); 4] = [
+        (|frame| frame.write().unwrap()[0] = 1, READ_WRITE),
+        (|frame| frame.copy_from_slice(&[1; 64]).unwrap(), READ_WRITE),
+        (|frame| assert_eq!(frame.read().unwrap()[0], 0), READ),
+        (|frame| frame.fill(1).and_then(|()| frame.release_external()).unwrap(), READ_WRITE),
+    ];
+    for (use_it, access) in uses {
+        let [plain, mut attached] = of_both_sources(64);
+        // Another thread frees attached memory.
+        attached.attach(&importing_card()).unwrap();
+        for mut frame in [plain, attached] {
+            let calls = sync_calls(move || use_it(&mut frame));
+            assert_eq!(calls, [access, access | END]);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs cargo xtask vm"]
+fn a_bare_buffer_ends_an_open_access_when_it_is_dropped() {
+    let buffer = DmaBuf::from_heap("system", 64).unwrap();
+    // SAFETY: nothing else has the buffer.
+    let calls = sync_calls(move || _ = unsafe { buffer.begin_cpu_access(Access::Write) }.unwrap());
+    assert_eq!(calls, [READ_WRITE, READ_WRITE | END]);
+}
+
+#[test]
+#[ignore = "needs cargo xtask vm"]
 fn release_waits_for_a_kernel_that_uses_the_frame() {
-    let card = crate::card::card(|info| info.capabilities |= hal::Capabilities::ATTACH_DMA_BUF);
+    let card = importing_card();
     let mut frame = dma_heap::<u8>("system", 64).unwrap();
     let camera = camera(&frame);
     frame.attach(&card).unwrap();
@@ -123,6 +175,17 @@ fn what_cannot_be_had_is_explained() {
     refused(dma_heap::<u8>("system", 2800 * MIB), ErrorKind::OutOfMemory, "no room");
     let error = refused(udmabuf::<u8>(65 * MIB), ErrorKind::TooLarge, "size_limit_mb");
     assert_eq!(error.limit(), Some(64 * MIB));
+}
+
+#[test]
+#[ignore = "needs cargo xtask vm"]
+fn a_vendors_system_heap_is_held_to_the_free_ram_too() {
+    let alias = "/dev/dma_heap/system-uncached";
+    std::os::unix::fs::symlink("system", alias).unwrap();
+    let [small, large] = [1, 2800].map(|size| dma_heap::<u8>("system-uncached", size * MIB));
+    std::fs::remove_file(alias).unwrap();
+    assert!(small.unwrap().read().unwrap() == vec![0; MIB]);
+    assert_eq!(refused(large, ErrorKind::OutOfMemory, "no room").call(), None);
 }
 
 #[test]

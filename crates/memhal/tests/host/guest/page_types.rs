@@ -1,12 +1,14 @@
 //! Transparent huge pages are on by default. Nodes 0 and 2 have eight explicit pages of 2 MiB, node
 //! 1 has none, and node 2 has one of 1 GiB.
 
-use memhal::ErrorKind;
+use std::process::Command;
+
 use memhal::host::{PageType, Placement, Protection, huge_page_sizes};
+use memhal::{ErrorKind, Kind};
 
 use super::touched;
 use crate::kernel::{address, entry, figure, node_at, runs};
-use crate::{MIB, refused};
+use crate::{MIB, host, refused};
 
 const HUGE: PageType = PageType::Huge(2 * MIB);
 
@@ -70,4 +72,29 @@ fn protection_covers_a_whole_huge_page_and_every_run() {
     for at in [address(&mem), address(&mem) + 4 * MIB - 1] {
         assert!(entry(at).unwrap().contains(" r-xp "));
     }
+}
+
+/// Only the figure in sysfs is changed, to that of an Arm kernel with pages of 16 KiB.
+#[test]
+#[ignore = "needs cargo xtask vm"]
+fn memory_is_aligned_for_the_kernels_own_size_of_transparent_huge_page() {
+    const SIZE: &str = "/sys/kernel/mm/transparent_hugepage/hpage_pmd_size";
+    if std::fs::read_to_string(SIZE).unwrap() != "33554432\n" {
+        // A process reads the figure once, so the test runs again in one that sees the new figure.
+        let script =
+            format!("echo 33554432 > /tmp/size && mount --bind /tmp/size {SIZE} && \"$@\"");
+        let mut child = Command::new("unshare");
+        child.args(["-m", "sh", "-c", &script, "sh"]).arg(std::env::current_exe().unwrap());
+        child.args([std::thread::current().name().unwrap(), "--exact", "--ignored"]);
+        let said = String::from_utf8(child.output().unwrap().stdout).unwrap();
+        return assert!(said.contains("ok. 1 passed"), "{said}");
+    }
+    let placed = Placement::anywhere().pages(PageType::TransparentHuge);
+    // Each is 2 MiB over, so that neighbours cannot all be aligned by chance.
+    let large = [placed.alloc::<u8>(34 * MIB), host().alloc(34 * MIB, Kind::Host)];
+    for mem in large {
+        assert_eq!(address(&mem.unwrap()) % (32 * MIB), 0);
+    }
+    let small = placed.alloc::<u8>(1).unwrap();
+    assert_eq!(figure(address(&small), "Size"), 2 * MIB);
 }
