@@ -103,7 +103,12 @@ pub const CUDA: Driver = Driver {
         },
         Profile {
             name: "jetson",
-            about: "a Jetson: integrated, with no concurrent managed access or registration",
+            about: "a Jetson TX2: integrated, with no concurrent managed access or registration",
+            lacks: &["cuMemcpyBatchAsync", "cuMemcpyBatchAsync_v2"],
+        },
+        Profile {
+            name: "orin",
+            about: "a Jetson Orin: integrated, with registration and few GPU addresses",
             lacks: &["cuMemcpyBatchAsync", "cuMemcpyBatchAsync_v2"],
         },
         Profile {

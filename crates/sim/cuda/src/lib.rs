@@ -55,6 +55,8 @@ struct Cuda {
     /// The device's address for each write-combined allocation.
     write_combined: BTreeMap<usize, usize>,
     physical: BTreeMap<u64, reserved::Physical>,
+    /// The sum of the address ranges that are reserved.
+    reserved_addresses: usize,
     /// The streams that are being captured in global mode.
     global_captures: BTreeSet<CUstream>,
     stream_queries: u32,

@@ -82,7 +82,7 @@ export! {
 
     Allocates fn cuMemHostRegister_v2(cuda, address: usize, size: usize, flags: u32) {
         let (device, area) = (current(cuda)?.device, Area::flat(address, size));
-        cuda.vendor.offer(!cuda.vendor.profile.is_tegra)?;
+        cuda.vendor.offer(cuda.vendor.profile.has_host_registration)?;
         // The rest are for read-only and I/O memory, which no profile has.
         cuda.vendor.offer(flags & !(HOST_PORTABLE | HOST_DEVICE_MAP) == 0)?;
         let is_known = cuda.memory.region_at(address).is_some();

@@ -7,14 +7,15 @@ pub(crate) struct Profile {
     pub(crate) generation: (i32, i32),
     pub(crate) devices: usize,
     pub(crate) has_peer_access: bool,
-    /// Integrated, without concurrent managed access and without host registration.
+    /// Integrated, and without concurrent managed access.
     pub(crate) is_tegra: bool,
+    pub(crate) has_host_registration: bool,
     /// Whether kernels see registered memory at its host address.
     pub(crate) registers_in_place: bool,
     /// Whether it says that it has stream-ordered pools. cudarc would use them, so few profiles do.
     pub(crate) has_pools: bool,
-    /// The largest address range that can be reserved, or 0 without virtual memory.
-    pub(crate) max_reservation: usize,
+    /// The most addresses that all reservations together may hold, or 0 without virtual memory.
+    pub(crate) reservation_limit: usize,
     pub(crate) max_pitch: usize,
     /// Whether a 2D copy within a device fails for a pitch that the driver would not have chosen.
     pub(crate) wants_aligned_pitches: bool,
@@ -33,8 +34,9 @@ impl Profile {
             generation: (9, 0),
             devices: 2,
             has_peer_access: true,
+            has_host_registration: true,
             registers_in_place: true,
-            max_reservation: usize::MAX,
+            reservation_limit: usize::MAX,
             max_pitch: i32::MAX as usize,
             last_attribute: 147,
             ..Self::default()
@@ -51,13 +53,26 @@ impl Profile {
             "peers" => peers,
             "apart" => apart,
             "jetson" => Self {
-                name: "Jetson (simulated)",
+                name: "Jetson TX2 (simulated)",
                 version: 10020,
                 generation: (6, 2),
                 devices: 1,
                 is_tegra: true,
-                max_reservation: 256 << 20,
+                has_host_registration: false,
+                reservation_limit: 256 << 20,
                 last_attribute: 105,
+                ..apart
+            },
+            "orin" => Self {
+                name: "Jetson Orin (simulated)",
+                version: 12060,
+                generation: (8, 7),
+                devices: 1,
+                is_tegra: true,
+                // NVIDIA gives no figure. Its older Tegra driver has 2^37 addresses for a process,
+                // which is twice the memory of the largest Orin.
+                reservation_limit: 2 * crate::DEVICE_MEMORY,
+                last_attribute: 135,
                 ..apart
             },
             "old" => Self {
@@ -65,7 +80,7 @@ impl Profile {
                 version: 10010,
                 generation: (6, 1),
                 devices: 1,
-                max_reservation: 0,
+                reservation_limit: 0,
                 max_pitch: 1 << 18,
                 wants_aligned_pitches: true,
                 last_attribute: 101,
@@ -99,9 +114,10 @@ impl Profile {
             INTEGRATED => self.is_tegra.into(),
             COMPUTE_CAPABILITY_MAJOR => self.generation.0,
             COMPUTE_CAPABILITY_MINOR => self.generation.1,
-            CONCURRENT_MANAGED_ACCESS | HOST_REGISTER_SUPPORTED => (!self.is_tegra).into(),
+            CONCURRENT_MANAGED_ACCESS => (!self.is_tegra).into(),
+            HOST_REGISTER_SUPPORTED => self.has_host_registration.into(),
             CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM => self.registers_in_place.into(),
-            VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED => (self.max_reservation > 0).into(),
+            VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED => (self.reservation_limit > 0).into(),
             MEMORY_POOLS_SUPPORTED => self.has_pools.into(),
             _ => 0,
         })

@@ -19,7 +19,7 @@ pub(crate) struct Physical {
 }
 
 fn located(cuda: &Session, location: Location) -> Result<usize> {
-    cuda.vendor.offer(cuda.vendor.profile.max_reservation > 0)?;
+    cuda.vendor.offer(cuda.vendor.profile.reservation_limit > 0)?;
     require!(location.kind == LOCATION_DEVICE, "the location is not a device");
     device(cuda, location.id)
 }
@@ -65,10 +65,12 @@ export! {
     ) {
         require_granules(&[size])?;
         require!(flags == 0 && alignment.count_ones() <= 1, "the flags or the alignment are wrong");
-        if size > cuda.vendor.profile.max_reservation {
+        if size > cuda.vendor.profile.reservation_limit - cuda.vendor.reserved_addresses {
             return Err(Refusal::answer(OUT_OF_MEMORY, "there are not so many addresses"));
         }
-        put(out, cuda.memory.allocate(Space::Reserved, 0, size, alignment.max(GRANULARITY))?)
+        let address = cuda.memory.allocate(Space::Reserved, 0, size, alignment.max(GRANULARITY))?;
+        cuda.vendor.reserved_addresses += size;
+        put(out, address)
     }
 
     Releases fn cuMemAddressFree(cuda, address: CUdeviceptr, size: usize) {
@@ -78,7 +80,9 @@ export! {
             // The range then leaks, which fails the run unless an unmap was made to fail.
             return Err(Refusal::answer(INVALID_VALUE, "the range still has memory mapped"));
         }
-        cuda.free(address, &[Space::Reserved])
+        cuda.free(address, &[Space::Reserved])?;
+        cuda.vendor.reserved_addresses -= size;
+        Ok(())
     }
 
     Allocates fn cuMemCreate(

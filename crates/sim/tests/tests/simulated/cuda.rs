@@ -7,7 +7,7 @@ use memhal::{AllocOptions, Attached, Capabilities, DeviceClass, ErrorKind, Kind,
 use sim_core::Fault;
 use sim_core::launch::CUDA;
 
-use crate::rig::{Scenario, Setup, noise, out};
+use crate::rig::{Scenario, Setup, Sim, noise, out};
 use crate::script::STEPS;
 
 #[test]
@@ -89,8 +89,52 @@ fn memory_is_kept_across_synchronising_until_a_trim_and_the_default_pool_is_left
     .passes_on([Setup::new(&CUDA, "pools")]);
 }
 
+fn drivers_free_figure(sim: &Sim) -> usize {
+    let (mut free, mut total) = (0usize, 0usize);
+    sim.enter(0);
+    sim.call("cuMemGetInfo_v2", [out(&mut free), out(&mut total)]);
+    sim.leave(0);
+    free
+}
+
 #[test]
-fn a_jetson_refuses_what_would_fault_and_is_not_held_to_its_free_figure() {
+fn a_jetson_counts_the_page_cache_as_available() {
+    Scenario::new(|sim| {
+        let device = sim.open(0)?;
+        let available = device.available_memory()?;
+        assert!(available > drivers_free_figure(sim));
+        assert!(Some(available) <= device.info().total_memory);
+        Ok(())
+    })
+    .passes_on([Setup::new(&CUDA, "jetson"), Setup::new(&CUDA, "orin")]);
+}
+
+#[test]
+fn on_an_orin_the_pool_leaves_addresses_for_other_libraries() {
+    const OUT_OF_MEMORY: i32 = 2;
+    Scenario::new(|sim| {
+        sim.enter(0);
+        let device = sim.open(0)?;
+        let _small = device.alloc::<u8>(1, Kind::Device)?;
+        // Each step outgrows the last, as a cache does.
+        for mebibytes in 2..100 {
+            device.alloc::<u8>(mebibytes << 20, Kind::Device)?;
+        }
+        assert!(sim.count("cuMemCreate") > 0, "the pool did not use its ranges");
+
+        let (size, mut address) = (device.info().total_memory.unwrap(), 0usize);
+        sim.call("cuMemAddressReserve", [out(&mut address), size, 0, 0, 0]);
+        let again = sim.try_call("cuMemAddressReserve", [out(&mut 0usize), size, 0, 0, 0]);
+        assert_eq!(again, OUT_OF_MEMORY, "the limit is not on the sum");
+        sim.call("cuMemAddressFree", [address, size]);
+        sim.leave(0);
+        Ok(())
+    })
+    .passes_on([Setup::new(&CUDA, "orin")]);
+}
+
+#[test]
+fn a_jetson_refuses_what_would_fault_and_is_not_held_to_the_drivers_free_figure() {
     Scenario::new(|sim| {
         let device = sim.open(0)?;
         assert_eq!(device.info().class, DeviceClass::Integrated);
@@ -100,7 +144,7 @@ fn a_jetson_refuses_what_would_fault_and_is_not_held_to_its_free_figure() {
             ErrorKind::Unsupported
         );
 
-        let bytes = noise(2 * device.available_memory()?);
+        let bytes = noise(2 * drivers_free_figure(sim));
         let mut host = device.alloc(bytes.len(), Kind::Host)?;
         assert_eq!(host.attach(&device).unwrap_err().kind(), ErrorKind::Unsupported);
         host.copy_from(&device.upload(&bytes)?)?;
@@ -213,12 +257,12 @@ fn two_devices_share_one_registration_until_both_detach() {
 #[test]
 fn only_an_integrated_gpu_says_that_mapped_memory_crosses_no_link() {
     Scenario::new(|sim| {
-        let (device, is_jetson) = (sim.open(0)?, sim.case == "jetson");
+        let device = sim.open(0)?;
+        let is_jetson = matches!(sim.case.as_str(), "jetson" | "orin");
         let class = if is_jetson { DeviceClass::Integrated } else { DeviceClass::Discrete };
         assert_eq!(device.info().class, class);
-        for fact in [Capabilities::SHARES_HOST_MEMORY, Capabilities::UNCACHED_PINNED] {
-            assert_eq!(device.info().has(fact), is_jetson, "{fact:?}");
-        }
+        assert_eq!(device.info().has(Capabilities::SHARES_HOST_MEMORY), is_jetson);
+        assert_eq!(device.info().has(Capabilities::UNCACHED_PINNED), sim.case == "jetson");
         Ok(())
     })
     .passes_on(CUDA.profiles.iter().map(|it| Setup::new(&CUDA, it.name).case(it.name)));

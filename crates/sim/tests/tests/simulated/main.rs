@@ -8,6 +8,7 @@
 
 mod ascend;
 mod cuda;
+mod dlpack;
 mod faults;
 mod guest;
 mod host;
