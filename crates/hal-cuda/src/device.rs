@@ -11,10 +11,11 @@ use hal::{
 use crate::buffer::CudaBuffer;
 use crate::context::Context;
 use crate::driver::{Driver, code};
-use crate::info::{self, Properties};
+use crate::info::Properties;
 use crate::kernel::CopyKernel;
 use crate::lock;
 use crate::memcpy::CudaQueue;
+use crate::meminfo;
 use crate::route::Route;
 use crate::stream::Stream;
 
@@ -67,7 +68,7 @@ impl CudaDevice {
         // An integrated GPU's memory is the host's, and must not count twice.
         let shared = c_int::from(self.info().has(Capabilities::SHARES_HOST_MEMORY));
         let cards = card.saturating_mul((self.0.context.driver.device_count()? - shared) as usize);
-        let limit = info::host_memory().map_or(usize::MAX, |host| host.saturating_add(cards));
+        let limit = meminfo::total().map_or(usize::MAX, |host| host.saturating_add(cards));
         if size <= limit {
             return Ok(());
         }
@@ -110,10 +111,24 @@ unsafe impl Allocator for CudaDevice {
         Route::new(&self.0, dst, src).map_or(Support::No, |route| route.support())
     }
 
+    fn accepts_borrowed_memory(&self) -> bool {
+        // In practice the driver is done with pageable memory when the copy returns, but it promises
+        // only that the call "might be synchronous", and another library may have pinned the slice.
+        // So this rests on the wait that follows: it either succeeds, or reports a sticky error, and
+        // a sticky error has stopped all work in the context.
+        true
+    }
+
     fn available_memory(&self) -> Result<usize> {
         let (mut free, mut total) = (0, 0);
         // SAFETY: it writes two sizes.
         unsafe { self.0.context.enter()?.cuMemGetInfo(&mut free, &mut total) }.check()?;
+        // On a Tegra the driver counts the page cache as used, though an allocation evicts it.
+        if self.info().has(Capabilities::SHARES_HOST_MEMORY)
+            && let Some(available) = meminfo::available()
+        {
+            return Ok(available.min(total));
+        }
         Ok(free)
     }
 
@@ -127,7 +142,9 @@ unsafe impl Allocator for CudaDevice {
             "cannot register host memory; allocate with Kind::Mapped instead",
         )?;
         if memory.dma_buf.is_some() {
-            return Err(Error::unsupported("CUDA cannot use a dma-buf in place; copy from it"));
+            return Err(Error::unsupported(
+                "memhal does not import dma-bufs into CUDA; copy from the dma-buf instead",
+            ));
         }
         // SAFETY: the caller keeps the memory mapped until the buffer is dropped.
         Ok(Box::new(unsafe { CudaBuffer::attach(&self.0, memory) }?))

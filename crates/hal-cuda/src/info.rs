@@ -86,13 +86,6 @@ impl Properties {
     }
 }
 
-/// The bytes of the host's memory, if the system tells.
-pub(crate) fn host_memory() -> Option<usize> {
-    let figures = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let total = figures.lines().find_map(|line| line.strip_prefix("MemTotal:"))?;
-    total.split_whitespace().next()?.parse::<usize>().ok()?.checked_mul(1024)
-}
-
 /// The string that `call` writes into a buffer of the given capacity.
 fn text(call: impl FnOnce(*mut c_char, c_int) -> Status) -> Result<String> {
     let mut bytes = [0u8; 256];

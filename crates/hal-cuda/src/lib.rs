@@ -25,6 +25,7 @@ mod fill;
 mod info;
 mod kernel;
 mod memcpy;
+mod meminfo;
 mod registration;
 mod reserved;
 mod route;
