@@ -1,22 +1,13 @@
 //! Many pieces in one go: small ones by the copy kernel, large ones by the copy engine.
 
-use std::ffi::{c_int, c_uint};
+use std::ffi::c_uint;
 
 use hal::{Error, Piece, Result};
 
+use crate::abi::MemcpyAttributes;
 use crate::driver::code;
 use crate::route::Route;
-use crate::stream::Bound;
-
-/// `CUmemcpyAttributes`, which cudarc defines only from CUDA 12.8 on.
-#[derive(Default)]
-#[repr(C)]
-pub(crate) struct Attributes {
-    source_access_order: c_uint,
-    source_hint: [c_int; 2],
-    destination_hint: [c_int; 2],
-    flags: c_uint,
-}
+use crate::stream::BoundStream;
 
 /// The source is read when the stream gets there, as by any other copy.
 const STREAM_ORDER: c_uint = 1;
@@ -27,7 +18,11 @@ const MAX_BATCH: usize = 1 << 14;
 /// # Safety
 ///
 /// The terms of use of [`hal::Memcpy`].
-pub(crate) unsafe fn copy(stream: Bound<'_>, route: Route<'_>, pieces: &[Piece]) -> Result<()> {
+pub(crate) unsafe fn copy(
+    stream: BoundStream<'_>,
+    route: Route<'_>,
+    pieces: &[Piece],
+) -> Result<()> {
     let batches = takes_batches(stream)?;
     let longest = match route.by_kernel {
         Some(_) => route.direction().longest_kernel_piece(pieces.len(), batches),
@@ -36,13 +31,15 @@ pub(crate) unsafe fn copy(stream: Bound<'_>, route: Route<'_>, pieces: &[Piece])
     };
     // SAFETY: the caller's terms; each piece goes one way or the other.
     unsafe {
-        if let Some(kernel) = route.by_kernel.filter(|_| longest > 0) {
+        if let Some(kernel) = route.by_kernel
+            && longest > 0
+        {
             kernel
                 .copy_pieces(stream, pieces.iter().copied().filter(|piece| piece.len <= longest))?;
         }
         let mut large = pieces.iter().filter(|piece| piece.len > longest);
         loop {
-            let mut lists = Lists::new(route, large.by_ref().take(MAX_BATCH));
+            let mut lists = BatchArrays::new(route, large.by_ref().take(MAX_BATCH));
             match lists.sizes.len() {
                 0 => return Ok(()),
                 2.. if batches => lists.queue_together(stream)?,
@@ -52,21 +49,21 @@ pub(crate) unsafe fn copy(stream: Bound<'_>, route: Route<'_>, pieces: &[Piece])
     }
 }
 
-/// The legacy stream refuses a batch. So does a capturing one, and the refusal spoils the capture.
-fn takes_batches(stream: Bound<'_>) -> Result<bool> {
+/// The legacy stream refuses a batch. So does a capturing one, and the refusal invalidates the capture.
+fn takes_batches(stream: BoundStream<'_>) -> Result<bool> {
     let driver = stream.driver;
     let exists = driver.cuMemcpyBatchAsync_v2.is_some() || driver.cuMemcpyBatchAsync.is_some();
     Ok(exists && !stream.is_legacy() && !stream.is_capturing()?)
 }
 
 /// Pieces as the driver takes them. Its unsafe methods have the terms of use of [`hal::Memcpy`].
-struct Lists {
+struct BatchArrays {
     dsts: Vec<u64>,
     srcs: Vec<u64>,
     sizes: Vec<usize>,
 }
 
-impl Lists {
+impl BatchArrays {
     fn new<'a>(route: Route<'_>, pieces: impl Iterator<Item = &'a Piece>) -> Self {
         let (dst, src) = (route.dst.address, route.src.address);
         let (dsts, srcs, sizes) = pieces
@@ -75,11 +72,14 @@ impl Lists {
         Self { dsts, srcs, sizes }
     }
 
-    unsafe fn queue_together(&mut self, stream: Bound<'_>) -> Result<()> {
-        let Bound { driver, handle } = stream;
+    unsafe fn queue_together(&mut self, stream: BoundStream<'_>) -> Result<()> {
+        let BoundStream { driver, handle } = stream;
         let (dsts, srcs) = (self.dsts.as_mut_ptr(), self.srcs.as_mut_ptr());
         let (sizes, count) = (self.sizes.as_mut_ptr(), self.sizes.len());
-        let how = &mut Attributes { source_access_order: STREAM_ORDER, ..Attributes::default() };
+        let how = &mut MemcpyAttributes {
+            source_access_order: STREAM_ORDER,
+            ..MemcpyAttributes::default()
+        };
         // SAFETY: the lists have `count` entries, and one set of attributes holds from the first on.
         let status = unsafe {
             if driver.cuMemcpyBatchAsync_v2.is_some() {
@@ -95,7 +95,7 @@ impl Lists {
         status.check()
     }
 
-    unsafe fn queue_singly(&self, Bound { driver, handle }: Bound<'_>) -> Result<()> {
+    unsafe fn queue_singly(&self, BoundStream { driver, handle }: BoundStream<'_>) -> Result<()> {
         self.dsts.iter().zip(&self.srcs).zip(&self.sizes).try_for_each(|((&dst, &src), &size)| {
             // SAFETY: the caller's terms.
             unsafe { driver.cuMemcpyAsync(dst, src, size, handle) }.check()

@@ -1,6 +1,5 @@
 //! Allocations, attachments, adopted memory and reserved ranges.
 
-use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
@@ -15,8 +14,9 @@ use hal::{
     Result,
 };
 
+use crate::abi::host_pointer;
 use crate::context::Context;
-use crate::device::Gpu;
+use crate::gpu::Gpu;
 use crate::registration::Registration;
 
 /// The driver's name for the CPU, where it takes a device.
@@ -24,7 +24,7 @@ const CPU: CUdevice = -1;
 
 /// Where a buffer's bytes are.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Memory {
+pub(crate) enum MemoryType {
     Device,
     Managed,
     /// Page-locked for every device. Kernels may see it at another address than the CPU, or not.
@@ -33,7 +33,7 @@ pub(crate) enum Memory {
     },
 }
 
-/// What dropping a buffer undoes.
+/// How a buffer was made, which decides how it is freed.
 enum Origin {
     Allocated,
     Reserved,
@@ -43,8 +43,8 @@ enum Origin {
 
 pub(crate) struct CudaBuffer {
     pub(crate) context: Arc<Context>,
-    pub(crate) memory: Memory,
-    /// Its place in the unified address space: what the driver's copies take.
+    pub(crate) memory: MemoryType,
+    /// Its address in the unified address space, which the driver's copies take.
     pub(crate) address: CUdeviceptr,
     size: usize,
     origin: Origin,
@@ -81,7 +81,7 @@ impl CudaBuffer {
     pub(crate) unsafe fn attach(gpu: &Gpu, memory: HostMemory) -> Result<Self> {
         let address = memory.address.as_ptr().expose_provenance() as CUdeviceptr;
         // SAFETY: the buffer owns the registration, so the memory outlives that too.
-        let _registration = unsafe { Registration::share(&gpu.context, address, memory.size) }?;
+        let _registration = unsafe { Registration::acquire(&gpu.context, address, memory.size) }?;
         Self::new(gpu, address, memory.size, Kind::Mapped, Origin::Attached { _registration })
     }
 
@@ -98,15 +98,15 @@ impl CudaBuffer {
         Self::new(gpu, address, size, Kind::Device, Origin::Reserved)
     }
 
-    /// Takes charge of the memory, so that an error from here on releases it.
+    /// Takes ownership of the memory, so that it is freed if this call fails.
     fn new(gpu: &Gpu, address: u64, size: usize, kind: Kind, origin: Origin) -> Result<Self> {
         let memory = match kind {
-            Kind::Device => Memory::Device,
-            Kind::Managed => Memory::Managed,
-            _ => Memory::Pinned { on_device: None },
+            Kind::Device => MemoryType::Device,
+            Kind::Managed => MemoryType::Managed,
+            _ => MemoryType::Pinned { on_device: None },
         };
         let mut buffer = Self { context: Arc::clone(&gpu.context), memory, address, size, origin };
-        if let Memory::Pinned { on_device } = &mut buffer.memory
+        if let MemoryType::Pinned { on_device } = &mut buffer.memory
             && gpu.properties.info.has(Capabilities::MAPPED)
         {
             let (driver, host) = (gpu.context.enter()?, host_pointer(address));
@@ -116,11 +116,11 @@ impl CudaBuffer {
         Ok(buffer)
     }
 
-    /// Where the kernels of its own device see it.
+    /// The address at which the kernels of its own device see the buffer.
     pub(crate) fn device_address(&self) -> Option<CUdeviceptr> {
         match self.memory {
-            Memory::Device | Memory::Managed => Some(self.address),
-            Memory::Pinned { on_device } => on_device,
+            MemoryType::Device | MemoryType::Managed => Some(self.address),
+            MemoryType::Pinned { on_device } => on_device,
         }
     }
 
@@ -149,7 +149,10 @@ unsafe impl Buffer for CudaBuffer {
     }
 
     fn host_address(&self) -> Option<NonNull<u8>> {
-        NonNull::new(host_pointer(self.address).cast()).filter(|_| self.memory != Memory::Device)
+        match self.memory {
+            MemoryType::Device => None,
+            _ => NonNull::new(host_pointer(self.address).cast()),
+        }
     }
 
     fn native(&self) -> Option<Native> {
@@ -157,14 +160,14 @@ unsafe impl Buffer for CudaBuffer {
     }
 
     unsafe fn advise(&self, range: Range<usize>, advice: Advice) -> Result<()> {
-        if self.memory != Memory::Managed {
+        if self.memory != MemoryType::Managed {
             return Err(Error::unsupported("only managed memory takes advice"));
         }
         let gpu = self.context.device;
         let steps: &[_] = match advice {
             Advice::ReadMostly => &[(CU_MEM_ADVISE_SET_READ_MOSTLY, gpu)],
-            Advice::Prefer(at) => &[(CU_MEM_ADVISE_SET_PREFERRED_LOCATION, processor(at, gpu)?)],
-            Advice::AccessedBy(by) => &[(CU_MEM_ADVISE_SET_ACCESSED_BY, processor(by, gpu)?)],
+            Advice::Prefer(at) => &[(CU_MEM_ADVISE_SET_PREFERRED_LOCATION, device_at(at, gpu)?)],
+            Advice::AccessedBy(by) => &[(CU_MEM_ADVISE_SET_ACCESSED_BY, device_at(by, gpu)?)],
             Advice::Normal => &[
                 (CU_MEM_ADVISE_UNSET_READ_MOSTLY, gpu),
                 (CU_MEM_ADVISE_UNSET_PREFERRED_LOCATION, gpu),
@@ -182,8 +185,13 @@ unsafe impl Buffer for CudaBuffer {
 
     unsafe fn commit(&self, range: Range<usize>) -> Result<()> {
         let (address, size) = self.reserved_part(range)?;
+        let Context { mappings, device, .. } = &*self.context;
         // SAFETY: the caller says that the part is aligned, within this range and uncommitted.
-        unsafe { self.context.mappings.map(&self.context, address, size) }.map_err(|error| {
+        let mapped = self
+            .context
+            .enter()
+            .and_then(|driver| unsafe { mappings.map(&driver, *device, address, size) });
+        mapped.map_err(|error| {
             let attempt = format!("cannot commit {size} bytes of device memory");
             error.with_requested(size).context(attempt)
         })
@@ -202,14 +210,14 @@ impl Drop for CudaBuffer {
         let Self { ref context, address, size, memory, .. } = *self;
         match self.origin {
             // SAFETY: this buffer allocated the memory, and its work has ended.
-            Origin::Allocated => context.release(|driver| unsafe {
+            Origin::Allocated => context.clean_up(|driver| unsafe {
                 match memory {
-                    Memory::Pinned { .. } => driver.cuMemFreeHost(host_pointer(address)),
-                    Memory::Device | Memory::Managed => driver.cuMemFree(address),
+                    MemoryType::Pinned { .. } => driver.cuMemFreeHost(host_pointer(address)),
+                    MemoryType::Device | MemoryType::Managed => driver.cuMemFree(address),
                 }
             }),
             // SAFETY: this buffer reserved the range and made every mapping in it; all are idle.
-            Origin::Reserved => context.release(|driver| unsafe {
+            Origin::Reserved => context.clean_up(|driver| unsafe {
                 for (address, size) in context.mappings.take_within(address, size) {
                     context.mappings.unmap(driver, address, size).log();
                 }
@@ -220,13 +228,8 @@ impl Drop for CudaBuffer {
     }
 }
 
-/// The CPU's pointer to an address in the unified address space.
-pub(crate) fn host_pointer(address: CUdeviceptr) -> *mut c_void {
-    ptr::with_exposed_provenance_mut(address as usize)
-}
-
-/// What the driver calls `location`, seen from `gpu`.
-pub(crate) fn processor(location: Location, gpu: CUdevice) -> Result<CUdevice> {
+/// The `CUdevice` that stands for `location` in advice and prefetches on `gpu`.
+pub(crate) fn device_at(location: Location, gpu: CUdevice) -> Result<CUdevice> {
     match location {
         Location::Host => Ok(CPU),
         Location::Device => Ok(gpu),

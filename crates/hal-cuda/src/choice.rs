@@ -14,9 +14,9 @@ pub(crate) const LONGEST_CPU_COPY: usize = 128 << 10;
 pub(crate) enum Direction {
     WithinDevice,
     /// From the host or a peer.
-    Inward,
+    ToDevice,
     /// To the host or a peer.
-    Outward,
+    FromDevice,
     /// The driver would block, and copy with the CPU.
     WithinHost,
 }
@@ -29,9 +29,9 @@ impl Direction {
             (Direction::WithinHost, ..) => usize::MAX,
             (Direction::WithinDevice, ..) => 4 << 20,
             (_, 32.., false) => 512 << 10,
-            (Direction::Inward, 32.., true) => 64 << 10,
-            (Direction::Outward, 32.., true) => 32 << 10,
-            (_, 4.., false) | (Direction::Inward, 8.., _) | (_, 16.., _) => 16 << 10,
+            (Direction::ToDevice, 32.., true) => 64 << 10,
+            (Direction::FromDevice, 32.., true) => 32 << 10,
+            (_, 4.., false) | (Direction::ToDevice, 8.., _) | (_, 16.., _) => 16 << 10,
             _ => 0,
         }
     }
@@ -45,9 +45,9 @@ impl Direction {
             Direction::WithinDevice => {
                 rows.width <= 16 << 10 || rows.width * rows.height >= 4 << 20
             }
-            Direction::Inward => many && rows.width <= 32,
+            Direction::ToDevice => many && rows.width <= 32,
             // Only writes that touch each other merge into full packets on the link.
-            Direction::Outward => many && rows.width <= 16 && rows.dst_pitch == rows.width,
+            Direction::FromDevice => many && rows.width <= 16 && rows.dst_pitch == rows.width,
         }
     }
 }
@@ -63,21 +63,21 @@ mod tests {
 
     #[test]
     fn the_kernel_takes_many_small_pieces_and_leaves_large_ones() {
-        for direction in [WithinDevice, Inward, Outward] {
+        for direction in [WithinDevice, ToDevice, FromDevice] {
             for driver_batches in [false, true] {
                 let longest = direction.longest_kernel_piece(4096, driver_batches);
                 assert!((4096..16 << 20).contains(&longest), "{direction:?}: {longest}");
             }
         }
-        assert_eq!(Inward.longest_kernel_piece(2, true), 0);
+        assert_eq!(ToDevice.longest_kernel_piece(2, true), 0);
     }
 
     #[test]
     fn across_the_link_the_kernel_takes_only_narrow_rows_whose_writes_merge() {
-        assert!(Inward.kernel_suits(rows(16, 1 << 20, 32)));
-        assert!(!Inward.kernel_suits(rows(5760, 1 << 20, 5760)));
-        assert!(Outward.kernel_suits(rows(16, 1 << 20, 16)));
-        assert!(!Outward.kernel_suits(rows(16, 1 << 20, 32)));
+        assert!(ToDevice.kernel_suits(rows(16, 1 << 20, 32)));
+        assert!(!ToDevice.kernel_suits(rows(5760, 1 << 20, 5760)));
+        assert!(FromDevice.kernel_suits(rows(16, 1 << 20, 16)));
+        assert!(!FromDevice.kernel_suits(rows(16, 1 << 20, 32)));
     }
 
     /// The backend promises that such a copy is queued, and the driver's would block.

@@ -7,23 +7,16 @@ use std::ptr;
 use cudarc::driver::sys::{CUcontext, CUdevice, CUstreamCaptureMode};
 use hal::Result;
 
+use crate::abi::Handle;
 use crate::driver::{Driver, Status};
-use crate::event::SpareEvents;
-use crate::reserved::Mappings;
-
-/// One of the driver's opaque handles.
-pub(crate) struct Handle<T>(pub(crate) *mut T);
-
-// SAFETY: a handle is never dereferenced here, and the driver takes it on any thread.
-unsafe impl<T> Send for Handle<T> {}
-// SAFETY: as above; the driver locks what it stands for.
-unsafe impl<T> Sync for Handle<T> {}
+use crate::event_cache::EventCache;
+use crate::mappings::Mappings;
 
 /// A reference to a primary context, which everything made in that context shares.
 pub(crate) struct Context {
     pub(crate) driver: &'static Driver,
     pub(crate) device: CUdevice,
-    pub(crate) spare_events: SpareEvents,
+    pub(crate) event_cache: EventCache,
     pub(crate) mappings: Mappings,
     handle: Handle<cudarc::driver::sys::CUctx_st>,
 }
@@ -33,21 +26,26 @@ impl Context {
         let mut handle = ptr::null_mut();
         // SAFETY: it writes one handle.
         unsafe { driver.cuDevicePrimaryCtxRetain(&mut handle, device) }.check()?;
-        let (spare_events, mappings) = Default::default();
-        Ok(Self { driver, device, spare_events, mappings, handle: Handle(handle) })
+        Ok(Self {
+            driver,
+            device,
+            event_cache: EventCache::default(),
+            mappings: Mappings::default(),
+            handle: Handle(handle),
+        })
     }
 
     pub(crate) fn handle(&self) -> CUcontext {
         self.handle.0
     }
 
-    /// Makes it current for this backend's own calls.
+    /// Makes the context current for this backend's own calls.
     ///
     /// While any thread captures a graph in global mode, an allocation, free, query or wait on any
-    /// other would fail and spoil that capture. So this thread's mode is relaxed meanwhile.
+    /// other would fail and invalidate that capture. So this thread's mode is relaxed meanwhile.
     #[inline]
-    pub(crate) fn enter(&self) -> Result<Current<'_>> {
-        let mut current = self.bind()?;
+    pub(crate) fn enter(&self) -> Result<ContextGuard<'_>> {
+        let mut current = self.make_current()?;
         if self.driver.cuThreadExchangeStreamCaptureMode.is_some() {
             let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as c_uint;
             // SAFETY: it swaps one valid mode for another.
@@ -57,22 +55,24 @@ impl Context {
         Ok(current)
     }
 
-    /// Makes it current for the caller's code, which may go on to make another context current.
-    pub(crate) fn lend(&self) -> Result<Current<'_>> {
-        let mut current = self.bind()?;
+    /// Makes the context current for the application's code. That code may make another context
+    /// current, so the guard restores the thread's context even if this call did not change it.
+    pub(crate) fn enter_for_user_code(&self) -> Result<ContextGuard<'_>> {
+        let mut current = self.make_current()?;
         current.previous.get_or_insert(self.handle());
         Ok(current)
     }
 
-    /// Runs a destructor's call. Nobody would try again, so a failed bind gets a second chance.
-    pub(crate) fn release(&self, call: impl FnOnce(&Driver) -> Status) {
+    /// Makes a driver call for a destructor, and logs its failure. A destructor cannot be retried, so
+    /// entering the context is tried twice.
+    pub(crate) fn clean_up(&self, call: impl FnOnce(&Driver) -> Status) {
         if let Ok(driver) = self.enter().or_else(|_| self.enter()) {
             call(&driver).log();
         }
     }
 
     #[inline]
-    fn bind(&self) -> Result<Current<'_>> {
+    fn make_current(&self) -> Result<ContextGuard<'_>> {
         let mut current = ptr::null_mut();
         // SAFETY: it writes one handle.
         unsafe { self.driver.cuCtxGetCurrent(&mut current) }.check()?;
@@ -81,15 +81,15 @@ impl Context {
             // SAFETY: the context is retained while `self` lives.
             unsafe { self.driver.cuCtxSetCurrent(self.handle()) }.check()?;
         }
-        Ok(Current { driver: self.driver, previous, previous_mode: None })
+        Ok(ContextGuard { driver: self.driver, previous, previous_mode: None })
     }
 }
 
 impl Drop for Context {
     fn drop(&mut self) {
-        for event in self.spare_events.take_all() {
-            // SAFETY: a spare event has no other owner.
-            self.release(|driver| unsafe { driver.cuEventDestroy(event.0) });
+        for event in self.event_cache.take_all() {
+            // SAFETY: a cached event has no other owner.
+            self.clean_up(|driver| unsafe { driver.cuEventDestroy(event.0) });
         }
         // SAFETY: this gives back the one reference that `retain` took.
         unsafe { self.driver.cuDevicePrimaryCtxRelease(self.device) }.log();
@@ -97,13 +97,13 @@ impl Drop for Context {
 }
 
 /// The driver, with a context current on this thread. Dropping it puts the thread back as it was.
-pub(crate) struct Current<'a> {
+pub(crate) struct ContextGuard<'a> {
     driver: &'a Driver,
     previous: Option<CUcontext>,
     previous_mode: Option<c_uint>,
 }
 
-impl Deref for Current<'_> {
+impl Deref for ContextGuard<'_> {
     type Target = Driver;
 
     fn deref(&self) -> &Driver {
@@ -111,7 +111,7 @@ impl Deref for Current<'_> {
     }
 }
 
-impl Drop for Current<'_> {
+impl Drop for ContextGuard<'_> {
     #[inline]
     fn drop(&mut self) {
         if let Some(mut mode) = self.previous_mode {

@@ -1,7 +1,7 @@
 //! A device.
 
 use std::ffi::{c_int, c_void};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use hal::{
     Allocator, Buffer, Capabilities, DeviceInfo, Error, ErrorKind, HostMemory, Kind, Memcpy,
@@ -9,11 +9,8 @@ use hal::{
 };
 
 use crate::buffer::CudaBuffer;
-use crate::context::Context;
-use crate::driver::{Driver, code};
-use crate::info::Properties;
-use crate::kernel::CopyKernel;
-use crate::lock;
+use crate::driver::Driver;
+use crate::gpu::Gpu;
 use crate::memcpy::CudaQueue;
 use crate::meminfo;
 use crate::route::Route;
@@ -21,41 +18,16 @@ use crate::stream::Stream;
 
 pub(crate) struct CudaDevice(Arc<Gpu>);
 
-/// What a device shares with its queues.
-pub(crate) struct Gpu {
-    pub(crate) context: Arc<Context>,
-    pub(crate) properties: Properties,
-    /// `None` if the driver does not load it.
-    pub(crate) kernel: Option<CopyKernel>,
-    /// The contexts whose memory this device reaches. Access lasts only as long as they do.
-    peers: Mutex<Vec<Arc<Context>>>,
-}
-
-impl Gpu {
-    pub(crate) fn has_peer(&self, context: &Arc<Context>) -> bool {
-        lock(&self.peers).iter().any(|peer| Arc::ptr_eq(peer, context))
-    }
-}
-
 impl CudaDevice {
     pub(crate) fn open(driver: &'static Driver, ordinal: c_int) -> Result<Self> {
-        let properties = Properties::query(driver, ordinal)?;
-        let context = Context::retain(driver, properties.device)
-            .map_err(|error| error.context(format_args!("cannot open cuda:{ordinal}")))?;
-        let context = Arc::new(context);
-        let kernel = CopyKernel::load(&context)
-            .inspect_err(
-                |error| tracing::info!(%error, "the driver's calls replace the copy kernel"),
-            )
-            .ok();
-        Ok(Self(Arc::new(Gpu { context, properties, kernel, peers: Mutex::default() })))
+        Ok(Self(Arc::new(Gpu::open(driver, ordinal)?)))
     }
 
-    fn require(&self, capability: Capabilities, lack: &str) -> Result<()> {
+    fn require(&self, capability: Capabilities, reason: &str) -> Result<()> {
         if self.info().has(capability) {
             return Ok(());
         }
-        Err(Error::unsupported(format!("{} {lack}", self.info().id)))
+        Err(Error::unsupported(format!("{} {reason}", self.info().id)))
     }
 
     /// The driver hands out managed addresses that nothing could back, and fails only when they are
@@ -161,7 +133,7 @@ unsafe impl Allocator for CudaDevice {
     }
 
     unsafe fn adopt_queue(&self, queue: *mut c_void) -> Result<Box<dyn Memcpy>> {
-        Ok(Box::new(CudaQueue::new(&self.0, Stream::borrow(&self.0.context, queue.cast()))))
+        Ok(Box::new(CudaQueue::new(&self.0, Stream::wrap(&self.0.context, queue.cast()))))
     }
 
     fn reserve(&self, size: usize) -> Result<Box<dyn Buffer>> {
@@ -170,30 +142,12 @@ unsafe impl Allocator for CudaDevice {
     }
 
     fn enable_peer(&self, peer: &dyn Allocator) -> Result<()> {
-        let unreachable = || {
-            let (id, peer) = (&self.info().id, &peer.info().id);
-            Error::unsupported(format!("{id} cannot reach the memory of {peer}"))
-        };
-        let ours = &self.0.context;
-        let theirs = &peer.downcast_ref::<Self>().ok_or_else(unreachable)?.0.context;
-        if ours.device == theirs.device || self.0.has_peer(theirs) {
+        if let Some(Self(gpu)) = peer.downcast_ref()
+            && self.0.enable_peer(&gpu.context)?
+        {
             return Ok(());
         }
-        let driver = ours.enter()?;
-        let mut possible = 0;
-        // SAFETY: it writes one integer.
-        unsafe { driver.cuDeviceCanAccessPeer(&mut possible, ours.device, theirs.device) }
-            .check()?;
-        if possible == 0 {
-            return Err(unreachable());
-        }
-        // SAFETY: both contexts are retained. Access is never disabled: others may rely on it.
-        let status = unsafe { driver.cuCtxEnablePeerAccess(theirs.handle(), 0) };
-        if status.code != code::PEER_ACCESS_ALREADY_ENABLED {
-            status.check()?;
-        }
-        theirs.mappings.admit(theirs, ours.device)?;
-        lock(&self.0.peers).push(Arc::clone(theirs));
-        Ok(())
+        let (id, peer) = (&self.info().id, &peer.info().id);
+        Err(Error::unsupported(format!("{id} cannot reach the memory of {peer}")))
     }
 }

@@ -15,7 +15,7 @@ use cudarc::driver::sys::{
 use hal::{Error, ErrorKind, Result};
 use libloading::Library;
 
-use crate::batch::Attributes;
+use crate::abi::MemcpyAttributes;
 
 const LIBRARY_VARIABLE: &str = "MEMHAL_CUDA_LIBRARY";
 const LIBRARY_NAMES: &[&str] =
@@ -56,7 +56,7 @@ impl Status {
         if self.code == code::SUCCESS { Ok(()) } else { Err(self.error()) }
     }
 
-    /// The answer to a query.
+    /// The result of a query: false for `NOT_READY`.
     pub(crate) fn is_ready(self) -> Result<bool> {
         if self.code == code::NOT_READY { Ok(false) } else { self.check().map(|()| true) }
     }
@@ -66,7 +66,7 @@ impl Status {
         Error::new(kind, message.into()).with_call(self.call, self.code)
     }
 
-    /// For destructors, which have nobody to tell.
+    /// Logs a failure, for destructors, which cannot return one.
     pub(crate) fn log(self) {
         if self.code != code::SUCCESS && !code::is_fatal(self.code) {
             tracing::warn!(call = self.call, code = self.code, "the CUDA driver refused a release");
@@ -206,11 +206,11 @@ entry_points! {
     // CUDA 12.8 has the first form. CUDA 13 drops a parameter, under a new symbol.
     optional cuMemcpyBatchAsync(
         dsts: *mut CUdeviceptr, srcs: *mut CUdeviceptr, sizes: *mut usize, count: usize,
-        attributes: *mut Attributes, starts: *mut usize, attribute_count: usize,
+        attributes: *mut MemcpyAttributes, starts: *mut usize, attribute_count: usize,
         failed: *mut usize, stream: CUstream);
     optional cuMemcpyBatchAsync_v2(
         dsts: *mut CUdeviceptr, srcs: *mut CUdeviceptr, sizes: *mut usize, count: usize,
-        attributes: *mut Attributes, starts: *mut usize, attribute_count: usize, stream: CUstream);
+        attributes: *mut MemcpyAttributes, starts: *mut usize, attribute_count: usize, stream: CUstream);
     required cuMemsetD8Async(dst: CUdeviceptr, value: u8, count: usize, stream: CUstream);
     required cuMemsetD32Async(dst: CUdeviceptr, value: u32, count: usize, stream: CUstream);
 

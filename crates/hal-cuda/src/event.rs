@@ -1,45 +1,20 @@
-//! Events, which are reused: memhal records one after every queued operation.
+//! Events.
 
 use std::ptr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
-use cudarc::driver::sys::{CUevent, CUevent_flags, CUevent_st, CUstream};
+use cudarc::driver::sys::{CUevent, CUevent_flags, CUstream};
 use hal::{Error, Event, Result, Timing};
 
-use crate::context::{Context, Handle};
+use crate::abi::Handle;
+use crate::context::Context;
 use crate::driver::Driver;
-use crate::lock;
-
-/// The most idle events of each sort that a context keeps.
-const MAX_SPARE: usize = 1024;
-
-/// A context's idle events.
-///
-/// One may come back while it is pending or awaited: a wait takes the event's state at the call, so
-/// recording it anew disturbs nothing.
-#[derive(Default)]
-pub(crate) struct SpareEvents {
-    untimed: Mutex<Vec<Handle<CUevent_st>>>,
-    timed: Mutex<Vec<Handle<CUevent_st>>>,
-}
-
-impl SpareEvents {
-    fn of(&self, timing: Timing) -> &Mutex<Vec<Handle<CUevent_st>>> {
-        match timing {
-            Timing::Untimed => &self.untimed,
-            Timing::Timed => &self.timed,
-        }
-    }
-
-    pub(crate) fn take_all(&self) -> impl Iterator<Item = Handle<CUevent_st>> {
-        [&self.untimed, &self.timed].into_iter().flat_map(|spare| std::mem::take(&mut *lock(spare)))
-    }
-}
+use crate::event_cache::RawEvent;
 
 pub(crate) struct CudaEvent {
     context: Arc<Context>,
-    handle: Handle<CUevent_st>,
+    handle: RawEvent,
     timing: Timing,
 }
 
@@ -52,8 +27,8 @@ impl CudaEvent {
         stream: CUstream,
         timing: Timing,
     ) -> Result<Self> {
-        let spare = lock(context.spare_events.of(timing)).pop();
-        let handle = spare.map_or_else(|| create(context.driver, timing), Ok)?;
+        let cached = context.event_cache.take(timing);
+        let handle = cached.map_or_else(|| create(context.driver, timing), Ok)?;
         let event = Self { context: Arc::clone(context), handle, timing };
         // SAFETY: the event and the stream are of the current context.
         unsafe { context.driver.cuEventRecord(event.handle(), stream) }.check()?;
@@ -65,7 +40,7 @@ impl CudaEvent {
     }
 }
 
-fn create(driver: &Driver, timing: Timing) -> Result<Handle<CUevent_st>> {
+fn create(driver: &Driver, timing: Timing) -> Result<RawEvent> {
     let flags = match timing {
         Timing::Untimed => CUevent_flags::CU_EVENT_DISABLE_TIMING,
         Timing::Timed => CUevent_flags::CU_EVENT_DEFAULT,
@@ -103,12 +78,9 @@ unsafe impl Event for CudaEvent {
 
 impl Drop for CudaEvent {
     fn drop(&mut self) {
-        let mut spare = lock(self.context.spare_events.of(self.timing));
-        if spare.len() < MAX_SPARE {
-            return spare.push(Handle(self.handle()));
+        if let Err(event) = self.context.event_cache.put(Handle(self.handle()), self.timing) {
+            // SAFETY: this is its only owner, and a pending event may be destroyed.
+            self.context.clean_up(|driver| unsafe { driver.cuEventDestroy(event.0) });
         }
-        drop(spare);
-        // SAFETY: this is its only owner, and a pending event may be destroyed.
-        self.context.release(|driver| unsafe { driver.cuEventDestroy(self.handle()) });
     }
 }

@@ -3,27 +3,30 @@
 use cudarc::driver::sys::CUdeviceptr;
 use hal::Result;
 
-use crate::stream::Bound;
+use crate::stream::BoundStream;
 
 /// One call to the driver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Run {
+pub(crate) enum Memset {
     Bytes { address: CUdeviceptr, value: u8, count: usize },
     Words { address: CUdeviceptr, value: [u8; 4], count: usize },
 }
 
-impl Run {
+impl Memset {
     /// # Safety
     ///
     /// The terms of use of [`hal::Memcpy`].
-    pub(crate) unsafe fn queue(self, Bound { driver, handle }: Bound<'_>) -> Result<()> {
-        // SAFETY: the caller's terms, and `runs` aligns the words.
+    pub(crate) unsafe fn queue(
+        self,
+        BoundStream { driver, handle }: BoundStream<'_>,
+    ) -> Result<()> {
+        // SAFETY: the caller's terms, and `memsets` aligns the words.
         let status = unsafe {
             match self {
-                Run::Bytes { address, value, count } => {
+                Memset::Bytes { address, value, count } => {
                     driver.cuMemsetD8Async(address, value, count, handle)
                 }
-                Run::Words { address, value, count } => {
+                Memset::Words { address, value, count } => {
                     driver.cuMemsetD32Async(address, u32::from_le_bytes(value), count, handle)
                 }
             }
@@ -32,27 +35,31 @@ impl Run {
     }
 }
 
-/// The four bytes whose repetition is also that of `pattern`, if there are such.
+/// Returns a 4-byte word that fills memory as `pattern` does, if there is one.
 pub(crate) fn word(pattern: &[u8]) -> Option<[u8; 4]> {
+    if pattern.is_empty() {
+        return None;
+    }
     let repeats = |period: &usize| {
         pattern.len().is_multiple_of(*period)
             && pattern.chunks(*period).all(|chunk| chunk == &pattern[..*period])
     };
-    let period = [1, 2, 4].into_iter().find(repeats).filter(|_| !pattern.is_empty())?;
+    let period = [1, 2, 4].into_iter().find(repeats)?;
     Some(std::array::from_fn(|index| pattern[index % period]))
 }
 
 /// The calls that repeat `word` over `size` bytes at `address`.
-pub(crate) fn runs(address: CUdeviceptr, size: usize, word: [u8; 4]) -> Vec<Run> {
+pub(crate) fn memsets(address: CUdeviceptr, size: usize, word: [u8; 4]) -> Vec<Memset> {
     if word == [word[0]; 4] {
-        return vec![Run::Bytes { address, value: word[0], count: size }];
+        return vec![Memset::Bytes { address, value: word[0], count: size }];
     }
     let head = size.min((address.wrapping_neg() % 4) as usize);
     let count = (size - head) / 4;
     let value = std::array::from_fn(|index| word[(head + index) % 4]);
-    let body = (count > 0).then_some(Run::Words { address: address + head as u64, value, count });
+    let body =
+        (count > 0).then_some(Memset::Words { address: address + head as u64, value, count });
     let edge =
-        |at: usize| Run::Bytes { address: address + at as u64, value: word[at % 4], count: 1 };
+        |at: usize| Memset::Bytes { address: address + at as u64, value: word[at % 4], count: 1 };
     (0..head).chain(head + 4 * count..size).map(edge).chain(body).collect()
 }
 
@@ -71,13 +78,13 @@ mod tests {
     }
 
     #[test]
-    fn runs_write_the_pattern_and_nothing_else_at_any_alignment() {
+    fn memsets_write_the_pattern_and_nothing_else_at_any_alignment() {
         for (start, size) in (0..4).flat_map(|start| (1..14).map(move |size| (start, size))) {
             let mut memory = [0u8; 20];
-            for run in runs(start as u64, size, [1, 2, 3, 4]) {
-                let (address, bytes) = match run {
-                    Run::Bytes { address, value, count } => (address, vec![value; count]),
-                    Run::Words { address, value, count } => {
+            for memset in memsets(start as u64, size, [1, 2, 3, 4]) {
+                let (address, bytes) = match memset {
+                    Memset::Bytes { address, value, count } => (address, vec![value; count]),
+                    Memset::Words { address, value, count } => {
                         assert_eq!(address % 4, 0);
                         (address, value.repeat(count))
                     }

@@ -7,7 +7,7 @@ use cudarc::driver::sys::CUdevice_attribute_enum::*;
 use hal::{Capabilities, DeviceClass, DeviceInfo, Result};
 
 use crate::driver::{Driver, Status, code};
-use crate::reserved;
+use crate::mappings;
 
 /// Xavier, the first Tegra whose GPU snoops the CPU's caches.
 const FIRST_COHERENT_TEGRA: (c_int, c_int) = (7, 2);
@@ -30,8 +30,9 @@ impl Properties {
             driver.cuDeviceTotalMem(&mut total, device).check()?;
         }
         // SAFETY: it writes at most `capacity` bytes.
-        let name =
-            text(|name, capacity| unsafe { driver.cuDeviceGetName(name, capacity, device) })?;
+        let name = read_string(|name, capacity| unsafe {
+            driver.cuDeviceGetName(name, capacity, device)
+        })?;
         let attribute = |which| {
             let mut value = 0;
             // SAFETY: it writes one integer.
@@ -54,7 +55,7 @@ impl Properties {
         let managed = has(CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS)?
             && driver.cuMemAllocManaged.is_some();
         let granularity = has(CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)?
-            .then(|| reserved::granularity(driver, device))
+            .then(|| mappings::granularity(driver, device))
             .flatten();
 
         let class = if integrated { DeviceClass::Integrated } else { DeviceClass::Discrete };
@@ -87,7 +88,7 @@ impl Properties {
 }
 
 /// The string that `call` writes into a buffer of the given capacity.
-fn text(call: impl FnOnce(*mut c_char, c_int) -> Status) -> Result<String> {
+fn read_string(call: impl FnOnce(*mut c_char, c_int) -> Status) -> Result<String> {
     let mut bytes = [0u8; 256];
     call(bytes.as_mut_ptr().cast(), 255).check()?;
     Ok(CStr::from_bytes_until_nul(&bytes).unwrap_or_default().to_string_lossy().into_owned())
@@ -95,7 +96,8 @@ fn text(call: impl FnOnce(*mut c_char, c_int) -> Status) -> Result<String> {
 
 fn numa_node(driver: &Driver, device: CUdevice) -> Option<u32> {
     // SAFETY: it writes at most `capacity` bytes.
-    let bus = text(|id, capacity| unsafe { driver.cuDeviceGetPCIBusId(id, capacity, device) });
+    let bus =
+        read_string(|id, capacity| unsafe { driver.cuDeviceGetPCIBusId(id, capacity, device) });
     let path = format!("/sys/bus/pci/devices/{}/numa_node", bus.ok()?.to_lowercase());
     std::fs::read_to_string(path).ok()?.trim().parse().ok()
 }

@@ -14,6 +14,7 @@
 //! }
 //! ```
 
+mod abi;
 mod batch;
 mod buffer;
 mod choice;
@@ -21,17 +22,18 @@ mod context;
 mod device;
 mod driver;
 mod event;
+mod event_cache;
 mod fill;
+mod gpu;
 mod info;
 mod kernel;
+mod mappings;
 mod memcpy;
 mod meminfo;
 mod registration;
-mod reserved;
 mod route;
 mod stream;
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
+mod sync;
 
 use hal::{Allocator, DeviceInfo, Error, ErrorKind, Result};
 
@@ -70,9 +72,4 @@ pub fn open(ordinal: usize) -> Result<Box<dyn Allocator>> {
             format!("there is no cuda:{ordinal}: the last CUDA device is cuda:{}", count - 1),
         )),
     }
-}
-
-/// No code panics under this crate's locks, so what a poisoned one guards is still whole.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -8,13 +8,14 @@ use std::{iter, ptr};
 use cudarc::driver::sys::{CUDA_MEMCPY2D, CUmemorytype};
 use hal::{Buffer, Error, ErrorKind, Event, Location, Memcpy, Piece, Place, Result, Rows, Timing};
 
-use crate::buffer::{CudaBuffer, Memory, host_pointer, processor};
+use crate::abi::host_pointer;
+use crate::buffer::{CudaBuffer, MemoryType, device_at};
 use crate::choice::LONGEST_CPU_COPY;
-use crate::device::Gpu;
 use crate::driver::code;
 use crate::event::CudaEvent;
-use crate::route::{End, Route, Side};
-use crate::stream::{Bound, Stream};
+use crate::gpu::Gpu;
+use crate::route::{Endpoint, Locality, Route};
+use crate::stream::{BoundStream, Stream};
 use crate::{batch, fill};
 
 type HostFunction = Box<dyn FnOnce() + Send>;
@@ -42,7 +43,9 @@ unsafe impl Memcpy for CudaQueue {
         let route = self.route(dst, src)?;
         // SAFETY: the caller keeps the terms of use.
         self.stream.submit(|stream| unsafe {
-            if let Some(kernel) = route.by_kernel.filter(|_| route.driver_blocks()) {
+            if let Some(kernel) = route.by_kernel
+                && route.driver_blocks()
+            {
                 if size <= LONGEST_CPU_COPY && stream.is_idle()? {
                     copy_with_cpu(route.dst.address, route.src.address, size);
                     return Ok(());
@@ -69,13 +72,15 @@ unsafe impl Memcpy for CudaQueue {
         let pitches_fit = rows.dst_pitch.max(rows.src_pitch) <= self.gpu.properties.max_pitch;
         // SAFETY: the caller keeps the terms of use.
         self.stream.submit(|stream| unsafe {
-            if let Some(kernel) = route.by_kernel.filter(|_| route.direction().kernel_suits(rows)) {
+            if let Some(kernel) = route.by_kernel
+                && route.direction().kernel_suits(rows)
+            {
                 return kernel.copy_rows(stream, rows);
             }
             if !pitches_fit {
                 return Err(Error::unsupported("the pitch is above the device's maximum"));
             }
-            let status = stream.driver.cuMemcpy2DAsync(&describe(route, rows), stream.handle);
+            let status = stream.driver.cuMemcpy2DAsync(&describe_2d(route, rows), stream.handle);
             if status.code == code::INVALID_VALUE {
                 // It may refuse pitches that it did not choose, and partly registered memory.
                 return Err(status.explain(ErrorKind::Unsupported, "the driver refuses these rows"));
@@ -104,20 +109,21 @@ unsafe impl Memcpy for CudaQueue {
             })?;
         let word = fill::word(pattern)
             .ok_or_else(|| Error::unsupported("CUDA fills with patterns of 1, 2 or 4 bytes"))?;
-        let runs = fill::runs(address + range.start as u64, range.len(), word);
-        // SAFETY: the runs cover just the range, for which the caller keeps the terms of use.
-        self.stream
-            .submit(|stream| runs.into_iter().try_for_each(|run| unsafe { run.queue(stream) }))
+        let memsets = fill::memsets(address + range.start as u64, range.len(), word);
+        self.stream.submit(|stream| {
+            // SAFETY: the memsets cover just the range, for which the caller keeps the terms of use.
+            memsets.into_iter().try_for_each(|memset| unsafe { memset.queue(stream) })
+        })
     }
 
     unsafe fn prefetch(&self, of: &dyn Buffer, range: Range<usize>, to: Location) -> Result<()> {
         let buffer = of
             .downcast_ref::<CudaBuffer>()
-            .filter(|buffer| buffer.memory == Memory::Managed)
+            .filter(|buffer| buffer.memory == MemoryType::Managed)
             .ok_or_else(|| Error::unsupported("only managed memory can be prefetched"))?;
         let address = buffer.address + range.start as u64;
-        let to = processor(to, self.gpu.context.device)?;
-        self.stream.submit(|Bound { driver, handle }| {
+        let to = device_at(to, self.gpu.context.device)?;
+        self.stream.submit(|BoundStream { driver, handle }| {
             // SAFETY: the range is within a managed buffer.
             unsafe { driver.cuMemPrefetchAsync(address, range.len(), to, handle) }.check()
         })
@@ -127,7 +133,7 @@ unsafe impl Memcpy for CudaQueue {
         let context = &self.gpu.context;
         // SAFETY: `submit` binds the stream's context, which is this one.
         let record =
-            |stream: Bound<'_>| unsafe { CudaEvent::record(context, stream.handle, timing) };
+            |stream: BoundStream<'_>| unsafe { CudaEvent::record(context, stream.handle, timing) };
         Ok(Box::new(self.stream.submit(record)?))
     }
 
@@ -162,14 +168,15 @@ unsafe impl Memcpy for CudaQueue {
     }
 
     fn with_context(&self, body: &mut dyn FnMut()) -> Result<()> {
-        self.stream.catch_up()?;
-        let _current = self.gpu.context.lend()?;
+        self.stream.wait_for_other_threads()?;
+        let _current = self.gpu.context.enter_for_user_code()?;
         body();
         Ok(())
     }
 
     fn is_capturing(&self) -> Result<bool> {
-        Bound { driver: &*self.gpu.context.enter()?, handle: self.stream.handle() }.is_capturing()
+        BoundStream { driver: &*self.gpu.context.enter()?, handle: self.stream.handle() }
+            .is_capturing()
     }
 
     fn native(&self) -> *mut c_void {
@@ -185,22 +192,22 @@ unsafe fn copy_with_cpu(dst: u64, src: u64, size: usize) {
     unsafe { ptr::copy(host_pointer(src).cast::<u8>(), host_pointer(dst).cast(), size) }
 }
 
-fn describe(route: Route<'_>, rows: Rows) -> CUDA_MEMCPY2D {
-    let sort = |end: End| match end.side {
-        Side::Pageable => CUmemorytype::CU_MEMORYTYPE_HOST,
+fn describe_2d(route: Route<'_>, rows: Rows) -> CUDA_MEMCPY2D {
+    let memory_type = |end: Endpoint| match end.locality {
+        Locality::Pageable => CUmemorytype::CU_MEMORYTYPE_HOST,
         _ => CUmemorytype::CU_MEMORYTYPE_UNIFIED,
     };
     CUDA_MEMCPY2D {
         srcXInBytes: 0,
         srcY: 0,
-        srcMemoryType: sort(route.src),
+        srcMemoryType: memory_type(route.src),
         srcHost: host_pointer(route.src.address),
         srcDevice: route.src.address,
         srcArray: ptr::null_mut(),
         srcPitch: rows.src_pitch,
         dstXInBytes: 0,
         dstY: 0,
-        dstMemoryType: sort(route.dst),
+        dstMemoryType: memory_type(route.dst),
         dstHost: host_pointer(route.dst.address),
         dstDevice: route.dst.address,
         dstArray: ptr::null_mut(),

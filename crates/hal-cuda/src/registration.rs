@@ -10,10 +10,10 @@ use std::sync::{Arc, Mutex, Weak};
 use cudarc::driver::sys::{CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_PORTABLE, CUdeviceptr};
 use hal::{ErrorKind, Result};
 
-use crate::buffer::host_pointer;
+use crate::abi::host_pointer;
 use crate::context::Context;
 use crate::driver::code;
-use crate::lock;
+use crate::sync::lock;
 
 static RANGES: Mutex<BTreeMap<(CUdeviceptr, usize), Weak<HostRange>>> = Mutex::new(BTreeMap::new());
 
@@ -27,7 +27,7 @@ struct HostRange {
 struct Registered {
     /// The context that registered it, without which the registration would end.
     context: Arc<Context>,
-    shares: usize,
+    references: usize,
 }
 
 impl HostRange {
@@ -51,23 +51,27 @@ impl Drop for HostRange {
     }
 }
 
-/// One share in a registration. Dropping the last unregisters the range.
+/// A reference to a registered range. Dropping the last one unregisters the range.
 pub(crate) struct Registration(Arc<HostRange>);
 
 impl Registration {
     /// # Safety
     ///
-    /// The range stays mapped until the share has been dropped.
-    pub(crate) unsafe fn share(context: &Arc<Context>, address: u64, size: usize) -> Result<Self> {
+    /// The range stays mapped until the result has been dropped.
+    pub(crate) unsafe fn acquire(
+        context: &Arc<Context>,
+        address: u64,
+        size: usize,
+    ) -> Result<Self> {
         let range = HostRange::get(address, size);
         match &mut *lock(&range.registered) {
-            Some(registered) => registered.shares += 1,
+            Some(registered) => registered.references += 1,
             unregistered => {
-                // SAFETY: the caller keeps it mapped, as does each later sharer.
+                // SAFETY: the caller keeps it mapped, as does each later user.
                 unsafe { register(context, address, size) }.map_err(|error| {
                     error.context(format_args!("cannot register {size} bytes at {address:#x}"))
                 })?;
-                *unregistered = Some(Registered { context: Arc::clone(context), shares: 1 });
+                *unregistered = Some(Registered { context: Arc::clone(context), references: 1 });
             }
         }
         Ok(Self(range))
@@ -77,15 +81,14 @@ impl Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         let mut registered = lock(&self.0.registered);
-        let last = registered.take_if(|registered| {
-            registered.shares -= 1;
-            registered.shares == 0
-        });
-        if let Some(Registered { context, .. }) = last {
+        if let Some(registered) = &mut *registered {
+            registered.references -= 1;
+        }
+        if let Some(Registered { context, .. }) = registered.take_if(|it| it.references == 0) {
             let host = host_pointer(self.0.address);
-            // SAFETY: `share` registered this address, and the work of every sharer has ended.
-            context.release(|driver| unsafe {
-                // Left behind, it would capture the next pages at this address, so try twice.
+            // SAFETY: `acquire` registered this address, and the work of every user has ended.
+            context.clean_up(|driver| unsafe {
+                // A stale registration would apply to the next pages mapped here, so try twice.
                 let status = driver.cuMemHostUnregister(host);
                 if status.code == code::SUCCESS { status } else { driver.cuMemHostUnregister(host) }
             });

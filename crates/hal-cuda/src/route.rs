@@ -1,16 +1,16 @@
-//! What the two ends of a copy are to a device.
+//! Classifies the source and the destination of a copy, as seen from the device that makes it.
 
 use cudarc::driver::sys::CUdeviceptr;
 use hal::{Buffer, BufferFlags, Place, Support};
 
-use crate::buffer::{CudaBuffer, Memory};
+use crate::buffer::{CudaBuffer, MemoryType};
 use crate::choice::Direction;
-use crate::device::Gpu;
-use crate::kernel::{self, CopyKernel};
+use crate::gpu::Gpu;
+use crate::kernel::{self, KernelCopy};
 
 /// Where one end of a copy is, seen from the device that copies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Side {
+pub(crate) enum Locality {
     /// Its own memory, or managed memory.
     Local,
     /// Another device's memory.
@@ -23,15 +23,15 @@ pub(crate) enum Side {
 
 /// One end of a copy.
 #[derive(Clone, Copy)]
-pub(crate) struct End {
-    pub(crate) side: Side,
-    /// What the driver's copies take.
+pub(crate) struct Endpoint {
+    pub(crate) locality: Locality,
+    /// The address for the driver's copies.
     pub(crate) address: CUdeviceptr,
-    /// What this device's copy kernel takes, if it reaches the whole buffer.
-    for_kernels: Option<CUdeviceptr>,
+    /// The address for this device's copy kernel, if the kernel reaches the whole buffer.
+    kernel_address: Option<CUdeviceptr>,
 }
 
-impl End {
+impl Endpoint {
     fn new(gpu: &Gpu, place: Place<'_>) -> Option<Self> {
         let (host, offset) = match place {
             Place::Host(address) => (address, 0),
@@ -42,7 +42,7 @@ impl End {
             },
         };
         let address = host.as_ptr().expose_provenance().wrapping_add(offset) as CUdeviceptr;
-        Some(Self { side: Side::Pageable, address, for_kernels: None })
+        Some(Self { locality: Locality::Pageable, address, kernel_address: None })
     }
 
     fn within(gpu: &Gpu, buffer: &CudaBuffer, offset: u64) -> Option<Self> {
@@ -50,48 +50,44 @@ impl End {
         // Another library's memory may be from a pool, or pinned for one context only. The driver's
         // copies cope with that; another device's kernel would fault.
         let shared = !buffer.is_adopted();
-        let (side, reached) = match buffer.memory {
-            Memory::Device if own => (Side::Local, true),
-            Memory::Device if gpu.has_peer(&buffer.context) => (Side::Peer, shared),
-            Memory::Device => return None,
-            Memory::Managed => (Side::Local, own),
-            Memory::Pinned { on_device } => {
-                (Side::Pinned, own || shared && on_device == Some(buffer.address))
+        let (locality, reached) = match buffer.memory {
+            MemoryType::Device if own => (Locality::Local, true),
+            MemoryType::Device if gpu.has_peer(&buffer.context) => (Locality::Peer, shared),
+            MemoryType::Device => return None,
+            MemoryType::Managed => (Locality::Local, own),
+            MemoryType::Pinned { on_device } => {
+                (Locality::Pinned, own || shared && on_device == Some(buffer.address))
             }
         };
         let reached = reached && kernel::can_address(buffer.size());
-        let for_kernels = buffer.device_address().filter(|_| reached);
+        let kernel_address = if reached { buffer.device_address() } else { None };
         let advance = |address: CUdeviceptr| address.wrapping_add(offset);
-        Some(Self { side, address: advance(buffer.address), for_kernels: for_kernels.map(advance) })
+        Some(Self {
+            locality,
+            address: advance(buffer.address),
+            kernel_address: kernel_address.map(advance),
+        })
     }
 
     fn is_on_host(self) -> bool {
-        matches!(self.side, Side::Pinned | Side::Pageable)
+        matches!(self.locality, Locality::Pinned | Locality::Pageable)
     }
-}
-
-/// The copy kernel, and the two ends as it sees them.
-#[derive(Clone, Copy)]
-pub(crate) struct KernelRoute<'a> {
-    pub(crate) kernel: &'a CopyKernel,
-    pub(crate) dst: CUdeviceptr,
-    pub(crate) src: CUdeviceptr,
 }
 
 /// The two ends of a copy that a device can make.
 #[derive(Clone, Copy)]
 pub(crate) struct Route<'a> {
-    pub(crate) dst: End,
-    pub(crate) src: End,
+    pub(crate) dst: Endpoint,
+    pub(crate) src: Endpoint,
     /// `None` if the kernel is not loaded, or does not reach both ends.
-    pub(crate) by_kernel: Option<KernelRoute<'a>>,
+    pub(crate) by_kernel: Option<KernelCopy<'a>>,
 }
 
 impl<'a> Route<'a> {
     pub(crate) fn new(gpu: &'a Gpu, dst: Place<'_>, src: Place<'_>) -> Option<Self> {
-        let (dst, src) = (End::new(gpu, dst)?, End::new(gpu, src)?);
-        let by_kernel = match (&gpu.kernel, dst.for_kernels, src.for_kernels) {
-            (Some(kernel), Some(dst), Some(src)) => Some(KernelRoute { kernel, dst, src }),
+        let (dst, src) = (Endpoint::new(gpu, dst)?, Endpoint::new(gpu, src)?);
+        let by_kernel = match (&gpu.kernel, dst.kernel_address, src.kernel_address) {
+            (Some(kernel), Some(dst), Some(src)) => Some(KernelCopy { kernel, dst, src }),
             _ => None,
         };
         Some(Self { dst, src, by_kernel })
@@ -105,21 +101,21 @@ impl<'a> Route<'a> {
         }
     }
 
-    /// Whether the driver's own copies hold up the caller.
+    /// Whether the driver's own copies block the calling thread.
     pub(crate) fn driver_blocks(&self) -> bool {
         self.is_pageable() || self.dst.is_on_host() && self.src.is_on_host()
     }
 
     pub(crate) fn is_pageable(&self) -> bool {
-        self.dst.side == Side::Pageable || self.src.side == Side::Pageable
+        self.dst.locality == Locality::Pageable || self.src.locality == Locality::Pageable
     }
 
     pub(crate) fn direction(&self) -> Direction {
-        match (self.dst.side, self.src.side) {
+        match (self.dst.locality, self.src.locality) {
             _ if self.driver_blocks() => Direction::WithinHost,
-            (Side::Local, Side::Local) => Direction::WithinDevice,
-            (Side::Local, _) => Direction::Inward,
-            _ => Direction::Outward,
+            (Locality::Local, Locality::Local) => Direction::WithinDevice,
+            (Locality::Local, _) => Direction::ToDevice,
+            _ => Direction::FromDevice,
         }
     }
 }

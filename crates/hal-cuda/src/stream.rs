@@ -6,10 +6,11 @@ use std::sync::{Arc, Mutex};
 use cudarc::driver::sys::{CUstream, CUstream_flags, CUstream_st};
 use hal::{Result, Timing};
 
-use crate::context::{Context, Handle};
+use crate::abi::Handle;
+use crate::context::Context;
 use crate::driver::Driver;
 use crate::event::CudaEvent;
-use crate::lock;
+use crate::sync::lock;
 
 /// The handle that stands for the calling thread's own default stream.
 const PER_THREAD: usize = 2;
@@ -17,20 +18,20 @@ const PER_THREAD: usize = 2;
 pub(crate) struct Stream {
     context: Arc<Context>,
     handle: Handle<CUstream_st>,
-    sort: Sort,
+    origin: Origin,
 }
 
-enum Sort {
+enum Origin {
     Owned,
     Borrowed,
-    /// Another stream on each thread. They make one in-order queue because each call waits for the
-    /// event that the previous call left here.
+    /// The per-thread default stream, which is a different stream on each thread. To make one
+    /// in-order queue of them, each call waits for the event that the previous call stored here.
     PerThread(Mutex<Option<CudaEvent>>),
 }
 
 /// A stream whose context is current.
 #[derive(Clone, Copy)]
-pub(crate) struct Bound<'a> {
+pub(crate) struct BoundStream<'a> {
     pub(crate) driver: &'a Driver,
     pub(crate) handle: CUstream,
 }
@@ -40,42 +41,49 @@ impl Stream {
         let (mut handle, flags) = (ptr::null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING);
         // SAFETY: it writes one handle.
         unsafe { context.enter()?.cuStreamCreate(&mut handle, flags as u32) }.check()?;
-        Ok(Self { context: Arc::clone(context), handle: Handle(handle), sort: Sort::Owned })
+        Ok(Self { context: Arc::clone(context), handle: Handle(handle), origin: Origin::Owned })
     }
 
+    /// Wraps another library's stream.
+    ///
     /// `handle` is a stream of `context` that outlives the result, or one of the default streams.
-    pub(crate) fn borrow(context: &Arc<Context>, handle: CUstream) -> Self {
+    pub(crate) fn wrap(context: &Arc<Context>, handle: CUstream) -> Self {
         let per_thread = handle.addr() == PER_THREAD;
-        let sort = if per_thread { Sort::PerThread(Mutex::default()) } else { Sort::Borrowed };
-        Self { context: Arc::clone(context), handle: Handle(handle), sort }
+        let origin =
+            if per_thread { Origin::PerThread(Mutex::default()) } else { Origin::Borrowed };
+        Self { context: Arc::clone(context), handle: Handle(handle), origin }
     }
 
     pub(crate) fn handle(&self) -> CUstream {
         self.handle.0
     }
 
-    /// Runs `work` with the context current, behind all that this queue was given before.
+    /// Runs `work` with the context current, ordered after all earlier work of this queue.
     #[inline]
-    pub(crate) fn submit<T>(&self, work: impl FnOnce(Bound<'_>) -> Result<T>) -> Result<T> {
+    pub(crate) fn submit<T>(&self, work: impl FnOnce(BoundStream<'_>) -> Result<T>) -> Result<T> {
         let driver = self.context.enter()?;
-        let stream = Bound { driver: &driver, handle: self.handle() };
-        match &self.sort {
-            Sort::PerThread(last) if !stream.is_capturing()? => {
-                self.join(stream, last)?;
+        let stream = BoundStream { driver: &driver, handle: self.handle() };
+        match &self.origin {
+            Origin::PerThread(last) if !stream.is_capturing()? => {
+                self.wait_and_record(stream, last)?;
                 let result = work(stream);
-                self.join(stream, last).and(result)
+                self.wait_and_record(stream, last).and(result)
             }
             _ => work(stream),
         }
     }
 
-    /// Makes sure that what this thread queues by the raw handle runs behind all earlier work.
-    pub(crate) fn catch_up(&self) -> Result<()> {
-        if matches!(self.sort, Sort::PerThread(_)) { self.submit(|_| Ok(())) } else { Ok(()) }
+    /// Orders what this thread queues by the raw handle after the work of other threads.
+    pub(crate) fn wait_for_other_threads(&self) -> Result<()> {
+        if matches!(self.origin, Origin::PerThread(_)) { self.submit(|_| Ok(())) } else { Ok(()) }
     }
 
-    /// Puts this thread's stream behind `last`, and makes its end the new `last`.
-    fn join(&self, stream: Bound<'_>, last: &Mutex<Option<CudaEvent>>) -> Result<()> {
+    /// Makes this thread's stream wait for `last`, and records a new `last` on it.
+    fn wait_and_record(
+        &self,
+        stream: BoundStream<'_>,
+        last: &Mutex<Option<CudaEvent>>,
+    ) -> Result<()> {
         let mut last = lock(last);
         if let Some(event) = &*last {
             stream.wait(event)?;
@@ -86,7 +94,7 @@ impl Stream {
     }
 }
 
-impl Bound<'_> {
+impl BoundStream<'_> {
     pub(crate) fn wait(self, event: &CudaEvent) -> Result<()> {
         // SAFETY: both are alive. The event may be of another context.
         unsafe { self.driver.cuStreamWaitEvent(self.handle, event.handle(), 0) }.check()
@@ -120,9 +128,9 @@ impl Bound<'_> {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        if matches!(self.sort, Sort::Owned) {
+        if matches!(self.origin, Origin::Owned) {
             // SAFETY: the stream is ours. Its work ends first, as the context may go with it.
-            self.context.release(|driver| unsafe {
+            self.context.clean_up(|driver| unsafe {
                 driver.cuStreamSynchronize(self.handle()).log();
                 driver.cuStreamDestroy(self.handle())
             });

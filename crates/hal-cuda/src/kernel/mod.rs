@@ -13,14 +13,14 @@ use std::ffi::{CStr, c_void};
 use std::ptr;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{CUfunc_st, CUmod_st};
+use cudarc::driver::sys::{CUdeviceptr, CUfunc_st, CUmod_st};
 use hal::{Piece, Result, Rows};
 
 use self::plan::Launch;
 pub(crate) use self::plan::can_address;
-use crate::context::{Context, Handle};
-use crate::route::KernelRoute;
-use crate::stream::Bound;
+use crate::abi::Handle;
+use crate::context::Context;
+use crate::stream::BoundStream;
 
 const PTX: &str = concat!(include_str!("copy.ptx"), "\0");
 
@@ -32,7 +32,7 @@ struct Module {
 impl Drop for Module {
     fn drop(&mut self) {
         // SAFETY: the module is ours, and the driver lets launches that are under way finish.
-        self.context.release(|driver| unsafe { driver.cuModuleUnload(self.handle.0) });
+        self.context.clean_up(|driver| unsafe { driver.cuModuleUnload(self.handle.0) });
     }
 }
 
@@ -43,7 +43,8 @@ pub(crate) struct CopyKernel {
 }
 
 impl CopyKernel {
-    /// Loads it in full. Left to its first launch, loading could wait there for running kernels.
+    /// Loads the module and both functions now. Lazy loading could make the first launch wait for
+    /// running kernels.
     pub(crate) fn load(context: &Arc<Context>) -> Result<Self> {
         let driver = context.enter()?;
         let mut handle = ptr::null_mut();
@@ -62,9 +63,17 @@ impl CopyKernel {
     }
 }
 
+/// The copy kernel, with the addresses at which it sees both ends of a copy.
+#[derive(Clone, Copy)]
+pub(crate) struct KernelCopy<'a> {
+    pub(crate) kernel: &'a CopyKernel,
+    pub(crate) dst: CUdeviceptr,
+    pub(crate) src: CUdeviceptr,
+}
+
 /// These have the terms of use of [`hal::Memcpy`], and take a stream of the kernel's context.
-impl KernelRoute<'_> {
-    pub(crate) unsafe fn copy_rows(self, stream: Bound<'_>, rows: Rows) -> Result<()> {
+impl KernelCopy<'_> {
+    pub(crate) unsafe fn copy_rows(self, stream: BoundStream<'_>, rows: Rows) -> Result<()> {
         let Rows { width, height, dst_pitch, src_pitch } = rows;
         let piece = |row| Piece { dst: row * dst_pitch, src: row * src_pitch, len: width };
         // SAFETY: either way covers just the caller's rows, with that function's parameters.
@@ -78,7 +87,7 @@ impl KernelRoute<'_> {
 
     pub(crate) unsafe fn copy_pieces(
         self,
-        stream: Bound<'_>,
+        stream: BoundStream<'_>,
         pieces: impl Iterator<Item = Piece>,
     ) -> Result<()> {
         // SAFETY: the plan covers just the caller's pieces, with this function's parameters.
@@ -91,8 +100,12 @@ impl KernelRoute<'_> {
 /// # Safety
 ///
 /// `P` is the function's one parameter, and names memory that the stream may use.
-unsafe fn run<P>(stream: Bound<'_>, function: &Handle<CUfunc_st>, launch: Launch<P>) -> Result<()> {
-    let (Bound { driver, handle }, Launch { blocks, threads, parameter }) = (stream, launch);
+unsafe fn run<P>(
+    stream: BoundStream<'_>,
+    function: &Handle<CUfunc_st>,
+    launch: Launch<P>,
+) -> Result<()> {
+    let (BoundStream { driver, handle }, Launch { blocks, threads, parameter }) = (stream, launch);
     let list = &mut ptr::from_ref(parameter).cast_mut().cast::<c_void>();
     // SAFETY: the caller's terms. The driver only reads the parameter, and only during the call.
     let status = unsafe {

@@ -80,10 +80,12 @@ pub(super) fn pieces(
                 src_high: (src >> 32) as u8,
                 last_byte: (size - 1) as u16,
             };
-            (count, longest) = (count + 1, longest.max(size));
+            count += 1;
+            longest = longest.max(size);
             if count == SEGMENTS {
                 flush(&parameter, count, longest)?;
-                (count, longest) = (0, 0);
+                count = 0;
+                longest = 0;
             }
         }
     }

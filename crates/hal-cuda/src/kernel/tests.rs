@@ -25,10 +25,15 @@ static EMULATOR: LazyLock<Library> = LazyLock::new(|| {
     loaded
 });
 
-/// Says so past the harness's capture if there is none.
+/// Without a compiler, a test fails in CI. Elsewhere it is skipped, with a note that bypasses the
+/// harness's capture.
 fn has_compiler() -> bool {
     let found = Command::new("c++").arg("--version").output().is_ok();
     if !found {
+        assert!(
+            std::env::var_os("CI").is_none(),
+            "CI must test the kernel; install a C++ compiler"
+        );
         let test = std::thread::current().name().unwrap_or_default().to_owned();
         _ = writeln!(std::io::stderr(), "skipped {test}: there is no C++ compiler");
     }

@@ -1,7 +1,7 @@
 //! The memory behind reserved address ranges.
 //!
 //! Peer access between contexts does not cover it: each mapping names the devices that may use it.
-//! So a context lists its mappings, to open them to a peer that comes later.
+//! So a context lists its mappings, to grant access to a peer that is enabled later.
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
@@ -13,33 +13,39 @@ use cudarc::driver::sys::{
 };
 use hal::Result;
 
-use crate::context::Context;
 use crate::driver::{Driver, Status, code};
-use crate::lock;
+use crate::sync::lock;
 
 /// The mappings of one context.
 #[derive(Default)]
 pub(crate) struct Mappings {
-    /// Held for reading while a mapping comes or goes, so that a new peer misses none.
+    /// Held for reading during a map or an unmap, so that a new peer misses none.
     peers: RwLock<Vec<CUdevice>>,
     sizes: Mutex<BTreeMap<CUdeviceptr, usize>>,
 }
 
 impl Mappings {
-    /// Puts new memory at `address`. On an error there is none.
+    /// Creates physical memory and maps it at `address`. After an error nothing is mapped.
     ///
     /// # Safety
     ///
-    /// The range is reserved, unmapped, and aligned to the granularity.
-    pub(crate) unsafe fn map(&self, context: &Context, address: u64, size: usize) -> Result<()> {
-        let driver = context.enter()?;
+    /// The range is reserved, unmapped, and aligned to the granularity. The context of `device`,
+    /// which owns these mappings, is current.
+    pub(crate) unsafe fn map(
+        &self,
+        driver: &Driver,
+        device: CUdevice,
+        address: u64,
+        size: usize,
+    ) -> Result<()> {
         let peers = self.peers.read().unwrap_or_else(PoisonError::into_inner);
-        let users: Vec<_> = [context.device].iter().chain(&*peers).copied().map(access).collect();
+        let users: Vec<_> =
+            [device].iter().chain(&*peers).copied().map(read_write_access).collect();
         let mut memory = 0;
         // SAFETY: the caller vouches for the range. A mapping keeps its memory alive without the
         // handle, which is therefore released at once, whether or not the mapping was made.
         unsafe {
-            driver.cuMemCreate(&mut memory, size, &memory_of(context.device), 0).check()?;
+            driver.cuMemCreate(&mut memory, size, &allocation_properties(device), 0).check()?;
             let mapped = driver.cuMemMap(address, size, 0, memory, 0);
             driver.cuMemRelease(memory).log();
             mapped.check()?;
@@ -63,7 +69,7 @@ impl Mappings {
         status
     }
 
-    /// Strikes off the mappings of a range that is going away, and returns them.
+    /// Removes the mappings of a range that is being freed from the list, and returns them.
     pub(crate) fn take_within(&self, address: u64, size: usize) -> Vec<(CUdeviceptr, usize)> {
         let mut sizes = lock(&self.sizes);
         let within = sizes.range(address..address + size as u64);
@@ -74,14 +80,14 @@ impl Mappings {
         taken
     }
 
-    /// Opens all mappings, present and future, to `peer`.
-    pub(crate) fn admit(&self, context: &Context, peer: CUdevice) -> Result<()> {
-        let driver = context.enter()?;
+    /// Gives `peer` access to all mappings, present and future. Their context must be current.
+    pub(crate) fn grant_access(&self, driver: &Driver, peer: CUdevice) -> Result<()> {
         let mut peers = self.peers.write().unwrap_or_else(PoisonError::into_inner);
         if !peers.contains(&peer) {
             for (&address, &size) in lock(&self.sizes).iter() {
                 // SAFETY: it is a whole mapping, and stays one while `peers` is locked.
-                unsafe { driver.cuMemSetAccess(address, size, &access(peer), 1) }.check()?;
+                unsafe { driver.cuMemSetAccess(address, size, &read_write_access(peer), 1) }
+                    .check()?;
             }
             peers.push(peer);
         }
@@ -94,12 +100,13 @@ pub(crate) fn granularity(driver: &Driver, device: CUdevice) -> Option<usize> {
     let minimum = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
     let mut bytes = 0usize;
     // SAFETY: it reads the description, and writes one size.
-    let status =
-        unsafe { driver.cuMemGetAllocationGranularity(&mut bytes, &memory_of(device), minimum) };
+    let status = unsafe {
+        driver.cuMemGetAllocationGranularity(&mut bytes, &allocation_properties(device), minimum)
+    };
     (status.code == code::SUCCESS && bytes.is_power_of_two()).then_some(bytes)
 }
 
-fn memory_of(device: CUdevice) -> CUmemAllocationProp {
+fn allocation_properties(device: CUdevice) -> CUmemAllocationProp {
     CUmemAllocationProp {
         type_: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
         location: location(device),
@@ -108,7 +115,7 @@ fn memory_of(device: CUdevice) -> CUmemAllocationProp {
     }
 }
 
-fn access(device: CUdevice) -> CUmemAccessDesc {
+fn read_write_access(device: CUdevice) -> CUmemAccessDesc {
     let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
     CUmemAccessDesc { location: location(device), flags }
 }
