@@ -61,14 +61,25 @@ pub enum Support {
 /// # Safety
 ///
 /// [`info`](Self::info) is true, and what the methods return keeps the terms of its own trait.
+#[doc(alias = "device", alias = "context")]
 pub unsafe trait Allocator: Any + Send + Sync {
     /// What the device is, and what it can do.
     fn info(&self) -> &DeviceInfo;
 
     /// Allocates memory, of any contents. It waits for no queue if the driver lets it choose.
+    ///
+    /// # Errors
+    ///
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if freeing memory may help,
+    /// [`TooLarge`](crate::ErrorKind::TooLarge) if the size can never fit, and
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) for a kind that the device lacks.
     fn allocate(&self, request: Request) -> Result<Box<dyn Buffer>>;
 
     /// Makes a queue that is ordered against no other.
+    ///
+    /// # Errors
+    ///
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the driver has no queue left to give.
     fn create_queue(&self) -> Result<Box<dyn Memcpy>>;
 
     /// Whether this device's queues can copy from `src` to `dst`. It calls no driver.
@@ -89,6 +100,10 @@ pub unsafe trait Allocator: Any + Send + Sync {
     }
 
     /// The driver's estimate of the free bytes of device memory.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the driver gives no such figure.
     fn available_memory(&self) -> Result<usize> {
         Err(Error::unsupported("this driver does not report free memory"))
     }
@@ -104,6 +119,12 @@ pub unsafe trait Allocator: Any + Send + Sync {
     /// Required by [`ATTACH_HOST`](crate::Capabilities::ATTACH_HOST) and
     /// [`ATTACH_DMA_BUF`](crate::Capabilities::ATTACH_DMA_BUF), for memory in whole pages.
     ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the device cannot use this memory in place,
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if it overlaps memory that is pinned already,
+    /// and [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if no more can be pinned.
+    ///
     /// # Safety
     ///
     /// The memory stays mapped, readable and writable, and its descriptor open, until the buffer
@@ -116,6 +137,12 @@ pub unsafe trait Allocator: Any + Send + Sync {
     ///
     /// Required by [`FOREIGN_MEMORY`](crate::Capabilities::FOREIGN_MEMORY), for [`Kind::Device`].
     ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the device adopts no memory of this kind, and
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `memory` is not what this driver names a
+    /// buffer by.
+    ///
     /// # Safety
     ///
     /// They are memory of that kind in this device's context, and outlive the buffer.
@@ -126,6 +153,11 @@ pub unsafe trait Allocator: Any + Send + Sync {
     /// Wraps an in-order queue that another library made. Dropping it destroys nothing.
     ///
     /// Required by [`FOREIGN_STREAMS`](crate::Capabilities::FOREIGN_STREAMS).
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the device wraps no foreign queues. A backend may
+    /// also refuse a queue that it finds to be out of order or of another context.
     ///
     /// # Safety
     ///
@@ -138,12 +170,22 @@ pub unsafe trait Allocator: Any + Send + Sync {
     /// `size` is a multiple of the granularity. Dropping the range decommits all of it.
     ///
     /// Required by [`VIRTUAL_MEMORY`](crate::Capabilities::VIRTUAL_MEMORY).
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the device has no virtual memory, and
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if it has too few addresses left.
     fn reserve(&self, _size: usize) -> Result<Box<dyn Buffer>> {
         Err(Error::unsupported("this device has no virtual memory"))
     }
 
     /// Lets this device's queues copy to and from `peer`'s device memory, from now on. Asking again,
     /// or after another library did, succeeds. `peer` may be of any backend.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if this device cannot reach that memory. The caller
+    /// then stages its copies through the host.
     fn enable_peer(&self, _peer: &dyn Allocator) -> Result<()> {
         Err(Error::unsupported("this device has no peers"))
     }

@@ -25,14 +25,28 @@ pub enum Timing {
 /// the failure yet, it reports an error instead.
 pub unsafe trait Event: Any + Send + Sync {
     /// Whether the queue has reached it. Never blocks; polling alone gets there in the end.
+    ///
+    /// # Errors
+    ///
+    /// If work before the event failed, or the driver cannot be asked. An error is no proof that the work
+    /// has ended.
     fn is_complete(&self) -> Result<bool>;
 
     /// Blocks until the queue has reached it.
+    ///
+    /// # Errors
+    ///
+    /// As for [`is_complete`](Self::is_complete).
     fn synchronize(&self) -> Result<()>;
 
     /// The time from `start` to this event. Both are timed, complete and of the same device.
     ///
     /// Required by [`TIMED_EVENTS`](crate::Capabilities::TIMED_EVENTS).
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the device does not time events, and
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `start` is of another backend.
     fn elapsed_since(&self, _start: &dyn Event) -> Result<Duration> {
         Err(Error::unsupported("this device does not time events"))
     }

@@ -23,6 +23,7 @@
 //! - Nothing panics, whatever the driver answers. `Drop` swallows errors.
 //! - A method that answers `Unsupported` has done nothing, so that the caller can take another way.
 //! - An error after which the device cannot be trusted with more work is [`ErrorKind::DeviceLost`].
+//!   Any method that calls the driver may give that or [`ErrorKind::Driver`], beside the errors it lists.
 //! - Sizes and offsets are in bytes, and no length is zero.
 
 mod allocator;

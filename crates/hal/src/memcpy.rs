@@ -66,8 +66,14 @@ impl Place<'_> {
 /// # Safety
 ///
 /// Work takes effect in the order in which it was queued, and touches only the bytes named.
+#[doc(alias = "stream", alias = "queue", alias = "command_queue")]
 pub unsafe trait Memcpy: Any + Send + Sync {
     /// Copies `size` bytes.
+    ///
+    /// # Errors
+    ///
+    /// If the driver refuses to queue the copy; see also [`Place::Host`]. A failure while it runs is
+    /// reported by a later event, or by [`synchronize`](Self::synchronize).
     ///
     /// # Safety
     ///
@@ -79,6 +85,11 @@ pub unsafe trait Memcpy: Any + Send + Sync {
     /// One byte over this device's [`Kind::Device`](crate::Kind::Device) memory must work. Anything
     /// else may be unsupported, as a buffer of another device or backend is.
     ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) for a buffer or a pattern that this queue cannot
+    /// fill. Otherwise as for [`copy`](Self::copy).
+    ///
     /// # Safety
     ///
     /// The [terms of use](Memcpy#terms-of-use).
@@ -86,23 +97,37 @@ pub unsafe trait Memcpy: Any + Send + Sync {
 
     /// Marks the point after all work queued so far, and sees to it that the work starts.
     ///
-    /// Running out of events is [`OutOfMemory`](crate::ErrorKind::OutOfMemory).
+    /// # Errors
+    ///
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the driver has run out of events.
     fn record(&self, timing: Timing) -> Result<Box<dyn Event>>;
 
     /// Holds later work until `event` completes, without blocking. If the work before the event
     /// fails, this queue reports a failure too.
     ///
-    /// Unsupported for an event that this queue cannot wait for, such as another backend's.
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) for an event that this queue cannot wait for, such as
+    /// another backend's.
     fn wait(&self, event: &dyn Event) -> Result<()>;
 
     /// Blocks until all work queued so far has ended, and reports any failure of it once.
+    ///
+    /// # Errors
+    ///
+    /// If any of the work failed, or the driver could not wait for it.
     ///
     /// Only `Ok` proves that the work has ended. After an error the caller asks again, on a lost device
     /// too, and leaks the memory of that work unless it then gets `Ok`. So answer `Ok` only when the
     /// driver has confirmed that the queue is idle.
     fn synchronize(&self) -> Result<()>;
 
-    /// Copies rows in one go. Where it is unsupported, the caller copies them one by one.
+    /// Copies rows in one go.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the driver has no 2D copy for these rows; the
+    /// caller then copies them one by one. Otherwise as for [`copy`](Self::copy).
     ///
     /// # Safety
     ///
@@ -111,8 +136,12 @@ pub unsafe trait Memcpy: Any + Send + Sync {
         Err(Error::unsupported("this queue has no 2D copy"))
     }
 
-    /// Copies pieces in one go, in any order. Their offsets count from `dst` and `src`. Where it is
-    /// unsupported, the caller copies them one by one.
+    /// Copies pieces in one go, in any order. Their offsets count from `dst` and `src`.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the driver has no batched copy for these pieces;
+    /// the caller then copies them one by one. Otherwise as for [`copy`](Self::copy).
     ///
     /// # Safety
     ///
@@ -128,6 +157,10 @@ pub unsafe trait Memcpy: Any + Send + Sync {
 
     /// Migrates part of a managed buffer ahead of its use.
     ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the buffer is not managed memory of this backend.
+    ///
     /// # Safety
     ///
     /// The [terms of use](Memcpy#terms-of-use).
@@ -139,13 +172,21 @@ pub unsafe trait Memcpy: Any + Send + Sync {
     /// returns. The function does not unwind, and calls no driver.
     ///
     /// Required by [`HOST_FUNCTIONS`](crate::Capabilities::HOST_FUNCTIONS).
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the queue runs no host functions, or is capturing
+    /// a graph.
     fn call(&self, _function: Box<dyn FnOnce() + Send>) -> Result<()> {
         Err(Error::unsupported("this device's streams do not run host functions"))
     }
 
     /// Runs `body` once, now, with the queue's context current on this thread. The previous context
-    /// is restored where the driver allows it, also if `body` unwinds. After an error `body` has
-    /// not run.
+    /// is restored where the driver allows it, also if `body` unwinds.
+    ///
+    /// # Errors
+    ///
+    /// If the context cannot be made current. `body` has then not run.
     fn with_context(&self, body: &mut dyn FnMut()) -> Result<()> {
         body();
         Ok(())
@@ -153,6 +194,10 @@ pub unsafe trait Memcpy: Any + Send + Sync {
 
     /// Whether work is being captured into a graph instead of run. While it is, the caller neither
     /// records nor waits, and captured work must stay valid however often the graph is replayed.
+    ///
+    /// # Errors
+    ///
+    /// If the driver cannot report the state of the queue.
     fn is_capturing(&self) -> Result<bool> {
         Ok(false)
     }
