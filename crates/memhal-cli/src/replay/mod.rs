@@ -1,7 +1,7 @@
 //! `memhal replay`: what an allocation log would cost in the pool.
 
 mod cell;
-mod text;
+mod rows;
 mod trace;
 
 use std::path::PathBuf;

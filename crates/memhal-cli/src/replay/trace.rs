@@ -3,20 +3,18 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader};
+use std::io;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use csv_core::{ReadRecordResult, Reader, ReaderBuilder};
 use serde::Serialize;
 
 use super::cell::{self, Sizes};
-use super::text::{LONGEST_LINE, Lines};
+use super::rows::{Lines, Splitter};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
 /// The lines that may come before the header, such as a title.
 const MOST_PREAMBLE: u64 = 100;
-const MOST_COLUMNS: usize = 256;
 
 /// What to do next. A slot names one live allocation, and is used again once that is freed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,38 +32,6 @@ pub(super) struct Counts {
     pub(super) failed_allocations: u64,
     /// Frees of pointers that the log never allocated.
     pub(super) unknown_frees: u64,
-}
-
-/// Cuts lines into cells.
-struct Splitter {
-    reader: Reader,
-    bytes: Vec<u8>,
-    ends: Vec<usize>,
-}
-
-impl Splitter {
-    fn new(delimiter: u8) -> Self {
-        let reader = ReaderBuilder::new().delimiter(delimiter).build();
-        Self { reader, bytes: vec![0; LONGEST_LINE + 2], ends: vec![0; MOST_COLUMNS] }
-    }
-
-    /// The cells of `line`, without the empty ones at its end.
-    fn split(&mut self, line: &[u8]) -> Option<Vec<String>> {
-        self.reader.reset();
-        let line = [line, b"\n"].concat();
-        let (result, _, _, count) = self.reader.read_record(&line, &mut self.bytes, &mut self.ends);
-        let ends = &self.ends[..count];
-        let text = |(&start, &end): (&usize, &usize)| {
-            let text = String::from_utf8_lossy(&self.bytes[start..end]);
-            // A no-break space in a code page is not UTF-8.
-            let text = text.replace(char::REPLACEMENT_CHARACTER, " ");
-            text.trim_matches(|c: char| c.is_whitespace() || "\"'=\u{feff}\u{1a}".contains(c))
-                .to_owned()
-        };
-        let mut cells: Vec<_> = [&0].into_iter().chain(ends).zip(ends).map(text).collect();
-        while cells.pop_if(|cell| cell.is_empty()).is_some() {}
-        (result == ReadRecordResult::Record || line.len() == 1).then_some(cells)
-    }
 }
 
 /// Where the cells that matter are.
@@ -87,7 +53,7 @@ impl Columns {
 
 /// The steps of a log. It remembers only the pointers that are live.
 pub(crate) struct Trace {
-    lines: Lines<Box<dyn BufRead>>,
+    lines: Lines,
     splitter: Splitter,
     columns: Columns,
     sizes: Sizes,
@@ -102,12 +68,13 @@ pub(crate) struct Trace {
 impl Trace {
     /// Opens a file, or standard input for `-`, and finds the header.
     pub(crate) fn open(path: &Path) -> Result<Self> {
-        let input: Box<dyn BufRead> = match path.to_str() {
-            Some("-") => Box::new(io::stdin().lock()),
-            _ => Box::new(BufReader::new(File::open(path)?)),
+        let mut lines = match path.to_str() {
+            Some("-") => Lines::new(io::stdin()),
+            _ => Lines::new(File::open(path)?),
         };
-        let (mut lines, mut line) = (Lines::new(input)?, Vec::new());
-        while lines.number < MOST_PREAMBLE && lines.read(&mut line)? {
+        while lines.number < MOST_PREAMBLE
+            && let Some(line) = lines.read()?
+        {
             for delimiter in DELIMITERS {
                 let mut splitter = Splitter::new(delimiter);
                 let cells = splitter.split(&line).unwrap_or_default();
@@ -143,8 +110,7 @@ impl Trace {
     }
 
     pub(crate) fn next_step(&mut self) -> Result<Option<Step>> {
-        let mut line = Vec::new();
-        while self.lines.read(&mut line)? {
+        while let Some(line) = self.lines.read()? {
             let number = self.line();
             if let Some(step) = self.row(&line).with_context(|| format!("line {number}"))? {
                 return Ok(Some(step));
@@ -153,13 +119,12 @@ impl Trace {
         Ok(None)
     }
 
-    fn row(&mut self, line: &[u8]) -> Result<Option<Step>> {
+    fn row(&mut self, line: &str) -> Result<Option<Step>> {
         // A spreadsheet's error, such as #N/A, is no comment.
-        if line == b"#" || line.starts_with(b"# ") {
+        if line == "#" || line.starts_with("# ") {
             return Ok(None);
         }
-        ensure!(line.len() < LONGEST_LINE, "it is too long for a row");
-        let cells = self.splitter.split(line).context("a quote is left open")?;
+        let cells = self.splitter.split(line)?;
         if cells.is_empty() || Columns::of_header(&cells) == Some(self.columns) {
             return Ok(None);
         }

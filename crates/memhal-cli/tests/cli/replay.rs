@@ -43,14 +43,20 @@ fn a_log_reads_the_same_however_it_was_saved() {
     let windows = FIRST_FORMAT.replace('\n', "\r\n");
     let tabs = format!("\u{feff}{}", windows.replace(',', "\t"));
     let quote = |row: &str| format!("\"{}\"\n", row.replace(',', "\",\""));
+    let quoted =
+        FIRST_FORMAT.lines().map(quote).collect::<String>().replace("3145728", "3,145,728");
     let reverse = |row: &str| row.rsplit(',').collect::<Vec<_>>().join(", ") + "\n";
-    let savings: [Vec<u8>; 9] = [
+    let savings: [Vec<u8>; 12] = [
+        quoted.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        // Latin-1, with no-break spaces between the thousands.
+        FIRST_FORMAT.replace("3145728", "3\u{a0}145\u{a0}728").chars().map(|it| it as u8).collect(),
+        format!("\"My run\n{FIRST_FORMAT}# the end,\"\n").into(),
         format!("\u{feff}{windows}").into(),
         FIRST_FORMAT.replace('\n', "\r").to_uppercase().into(),
         format!("sep=;\n{}", FIRST_FORMAT.replace(',', ";")).into(),
         tabs.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         tabs.encode_utf16().flat_map(u16::to_be_bytes).collect(),
-        FIRST_FORMAT.lines().map(quote).collect::<String>().replace("3145728", "3,145,728").into(),
+        quoted.into(),
         FIRST_FORMAT.lines().map(reverse).collect::<String>().into(),
         format!("My run,,,\n\n{}", FIRST_FORMAT.replace('\n', ",,\n,,,,,,,\n")).into(),
         format!("{HEADER}{}", FIRST_FORMAT.trim_end()).into(),
