@@ -1,4 +1,4 @@
-//! `cargo xtask interop`: memhal's memory inside NumPy, cudarc, cuBLAS, NCCL and PyTorch.
+//! `cargo xtask interop`: memhal's memory inside NumPy, cudarc, cuBLAS, NCCL, PyTorch, CuPy and JAX.
 
 use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
 use std::path::PathBuf;
@@ -25,7 +25,7 @@ const APPLICATIONS: [(&str, &str); 2] =
 pub(crate) struct Args {
     #[command(flatten)]
     test: test::Args,
-    /// Also run the cudarc tests, the examples and the PyTorch round trip on cuda:0
+    /// Also run the cudarc tests, the examples and the PyTorch, CuPy and JAX round trips on cuda:0
     #[arg(long)]
     gpu: bool,
 }
@@ -43,7 +43,7 @@ pub(crate) fn run(project: &Project, args: &Args) -> Result<()> {
             project.cargo().args(run).args(["--example", example]).run()?;
         }
         let library = round_trip_library(project)?;
-        cmd!(project.sh, "python3 {SCRIPT} {library} torch").run()?;
+        cmd!(project.sh, "python3 {SCRIPT} {library} torch cupy jax").run()?;
     }
     Ok(())
 }

@@ -37,7 +37,7 @@ enum Task {
     Conformance(conformance::Args),
     /// Test aarch64 Linux under qemu-user, and check the builds for Android and Windows
     Cross,
-    /// Check memhal's memory inside NumPy and cudarc, and with --gpu inside cuBLAS, NCCL and PyTorch
+    /// Check memhal's memory inside NumPy and cudarc, and with --gpu inside cuBLAS, NCCL, PyTorch, CuPy and JAX
     Interop(interop::Args),
     /// Pack the published crates, and use and install them from outside the checkout
     Package,

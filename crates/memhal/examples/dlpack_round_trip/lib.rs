@@ -3,7 +3,7 @@
 //! ```sh
 //! cargo build -p memhal --features cuda,dlpack --example dlpack_round_trip
 //! python3 crates/memhal/examples/dlpack_round_trip/round_trip.py \
-//!     target/debug/examples/libdlpack_round_trip.so numpy torch
+//!     target/debug/examples/libdlpack_round_trip.so numpy torch cupy jax
 //! ```
 //!
 //! Its copies queue behind a pause, so a consumer that did not wait would see old values.
@@ -13,7 +13,7 @@ use std::ffi::{CStr, CString, c_char, c_void};
 use std::ptr::{self, NonNull};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use memhal::dlpack::{DataType, Tensor};
 use memhal::{Device, Kind, Mem, Stream};
 
@@ -32,53 +32,77 @@ pub extern "C" fn last_error() -> *const c_char {
     LAST_ERROR.with_borrow(|error| error.as_ptr())
 }
 
-/// A 3 by 4 array of 0 to 11, which starts some way into its allocation.
+/// A 3 by 4 array of 0 to 11, which starts `offset` elements into its allocation. Host memory is
+/// attached to the device.
 ///
 /// # Safety
 ///
 /// `device` and `kind` are C strings.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn count(device: *const c_char, kind: *const c_char) -> *mut Array {
-    // SAFETY: the caller's terms.
-    let (device, kind) = unsafe { (CStr::from_ptr(device), CStr::from_ptr(kind)) };
+pub unsafe extern "C" fn count(
+    device: *const c_char,
+    kind: *const c_char,
+    offset: usize,
+) -> *mut Array {
     or_null(|| {
-        let kind = Kind::ALL.iter().find(|known| known.to_string().as_bytes() == kind.to_bytes());
-        let device = Device::open(device.to_str()?)?;
-        let mut mem = device.alloc(5 + 12, *kind.context("no such kind")?)?.split_off(5)?;
-        write_late(&mut mem, &std::array::from_fn::<_, 12, _>(|index| index as f32))?;
+        // SAFETY: the caller's terms.
+        let (device, kind) = unsafe { (open(device)?, CStr::from_ptr(kind)) };
+        let kind: Kind = kind.to_str()?.parse()?;
+        let mut mem = device.alloc(offset + 12, kind)?;
+        if kind == Kind::Host {
+            mem.attach(&device)?;
+        }
+        let mut mem = mem.split_off(offset)?;
+        write_late(&device, &mut mem, &std::array::from_fn::<_, 12, _>(|index| index as f32))?;
         Ok(Box::into_raw(Box::new(Array(mem, vec![3, 4]))))
     })
 }
 
-/// Imports a tensor, and reverses its elements in place.
+/// Turns a tensor into an array.
 ///
 /// # Safety
 ///
 /// `raw` is a live tensor, which becomes ours. `stream` is null, or the CUDA stream that was given to
 /// its producer.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn reverse(
+pub unsafe extern "C" fn import_tensor(
     raw: NonNull<c_void>,
     is_legacy: bool,
+    is_read_only: bool,
     stream: *mut c_void,
 ) -> *mut Array {
     // SAFETY: the caller's terms. The script leaves the elements alone until it has them back.
     or_null(|| unsafe {
         let tensor = if is_legacy { Tensor::from_raw_legacy(raw) } else { Tensor::from_raw(raw) };
+        let tensor = if is_read_only { tensor.into_read_only()? } else { tensor };
         let shape = tensor.shape()?;
-        let mut mem = Mem::from_dlpack(tensor, DataType::F32, adopt(stream)?.as_ref())?;
+        let mem = Mem::from_dlpack(tensor, DataType::F32, adopt(stream)?.as_ref())?;
         DEVICES.with_borrow_mut(|devices| {
             devices.retain(|device| device != mem.device());
             devices.push(mem.device().clone());
         });
-        let mut values = mem.to_vec()?;
-        values.reverse();
-        write_late(&mut mem, &values)?;
         Ok(Box::into_raw(Box::new(Array(mem, shape))))
     })
 }
 
-/// The array's address, as memhal sees it.
+/// Reverses the array's elements in place, and returns it.
+#[unsafe(no_mangle)]
+pub extern "C" fn reverse(mut array: Box<Array>) -> *mut Array {
+    or_null(|| {
+        let mut values = array.0.to_vec()?;
+        values.reverse();
+        write_late(&array.0.device().clone(), &mut array.0, &values)?;
+        Ok(Box::into_raw(array))
+    })
+}
+
+/// The sum of the array's elements, or NaN if they cannot be read.
+#[unsafe(no_mangle)]
+pub extern "C" fn sum(Array(mem, _): &Array) -> f32 {
+    mem.to_vec().map_or(f32::NAN, |values| values.iter().sum())
+}
+
+/// The array's address: the device's for device memory, and otherwise the CPU's.
 #[unsafe(no_mangle)]
 pub extern "C" fn address(Array(mem, _): &Array) -> *mut f32 {
     or_null(|| match mem.kind() {
@@ -87,21 +111,36 @@ pub extern "C" fn address(Array(mem, _): &Array) -> *mut f32 {
     })
 }
 
-/// Turns the array into a tensor.
+/// The address at which the kernels of `cuda:0` see the array.
+#[unsafe(no_mangle)]
+pub extern "C" fn address_on_gpu(Array(mem, _): &Array) -> *mut f32 {
+    or_null(|| {
+        let stream = Device::open("cuda:0")?.stream()?;
+        Ok(stream.launch(|launch| launch.read(mem)?.ptr())?.cast_mut().as_ptr())
+    })
+}
+
+/// Turns the array into a tensor of `device`, or with null into one of its own device type.
 ///
 /// # Safety
 ///
-/// `stream` is null, or the consumer's CUDA stream, which outlives the tensor.
+/// `device` is null or a C string. `stream` is null, or the consumer's CUDA stream, which outlives the
+/// tensor.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn export(
+pub unsafe extern "C" fn export_tensor(
     array: Box<Array>,
+    device: *const c_char,
     is_legacy: bool,
     stream: *mut c_void,
 ) -> *mut c_void {
-    or_null(|| {
-        // SAFETY: the caller's terms.
-        let (Array(mem, shape), stream) = (*array, unsafe { adopt(stream) }?);
-        let tensor = mem.into_dlpack(DataType::F32, &shape, stream.as_ref())?;
+    // SAFETY: the caller's terms.
+    or_null(|| unsafe {
+        let (Array(mem, shape), stream) = (*array, adopt(stream)?);
+        let tensor = if device.is_null() {
+            mem.into_dlpack(DataType::F32, &shape, stream.as_ref())?
+        } else {
+            mem.into_dlpack_on(&open(device)?, DataType::F32, &shape, stream.as_ref())?
+        };
         Ok(if is_legacy { tensor.into_raw_legacy()? } else { tensor.into_raw() }.as_ptr())
     })
 }
@@ -112,13 +151,21 @@ pub extern "C" fn trim() {
     DEVICES.with_borrow(|devices| devices.iter().for_each(|device| _ = device.trim()));
 }
 
-fn write_late(mem: &mut Mem<f32>, values: &[f32]) -> Result<()> {
-    let stream = mem.device().stream()?;
+fn write_late(device: &Device, mem: &mut Mem<f32>, values: &[f32]) -> Result<()> {
+    let stream = device.stream()?;
     let mut pinned = stream.alloc(values.len(), Kind::Pinned)?;
     pinned.copy_from_slice(values)?;
     stream.fill(&mut *mem, -1.0)?;
     stream.launch(|launch| launch.call(|| std::thread::sleep(Duration::from_millis(100))))?;
     Ok(stream.copy(mem, &pinned)?)
+}
+
+/// # Safety
+///
+/// `id` is a C string.
+unsafe fn open(id: *const c_char) -> Result<Device> {
+    // SAFETY: the caller's terms.
+    Ok(Device::open(unsafe { CStr::from_ptr(id) }.to_str()?)?)
 }
 
 /// # Safety

@@ -3,3 +3,4 @@
 
 mod cudarc_019;
 mod dlpack;
+mod dlpack_mapped;
