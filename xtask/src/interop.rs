@@ -43,7 +43,10 @@ pub(crate) fn run(project: &Project, args: &Args) -> Result<()> {
             project.cargo().args(run).args(["--example", example]).run()?;
         }
         let library = round_trip_library(project)?;
-        cmd!(project.sh, "python3 {SCRIPT} {library} torch cupy jax").run()?;
+        cmd!(project.sh, "python3 {SCRIPT} {library} torch cupy jax")
+            // JAX would otherwise take most of the card.
+            .env("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+            .run()?;
     }
     Ok(())
 }

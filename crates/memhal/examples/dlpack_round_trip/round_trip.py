@@ -129,10 +129,15 @@ def survey(name, from_dlpack, address_of, must_share, offset=ALIGNED):
             except Exception as error:  # each library raises a type of its own
                 outcome = f"refuses ({str(error).splitlines()[0]})"
             else:
-                # The addition runs where the library takes the tensor to be.
-                is_right = (theirs + 1).reshape(12).tolist() == list(range(1, 13))
                 outcome = "shares" if address_of(theirs) == ours.address else "copies"
-                outcome = outcome if is_right else "reads wrong values"
+                try:
+                    # The addition runs where the library takes the tensor to be.
+                    values = sum((theirs + 1).tolist(), [])
+                except Exception:
+                    values = [value + 1 for value in sum(theirs.tolist(), [])]
+                    outcome += ", but cannot compute on it"
+                if values != list(range(1, 13)):
+                    outcome = "reads wrong values"
             is_allowed = device_type not in must_share and outcome != "reads wrong values"
             what = f"{name}, {kind} memory at byte {4 * offset}, {form} (type {device_type}): {outcome}"
             expect(outcome == "shares" or is_allowed, what)
@@ -229,10 +234,10 @@ def with_jax():
     import jax
 
     survey("JAX", jax.dlpack.from_dlpack, lambda array: array.unsafe_buffer_pointer(), {CPU, CUDA})
-    survey("JAX", jax.dlpack.from_dlpack, lambda array: array.unsafe_buffer_pointer(), set(), UNALIGNED)
     for platform, stream in (("gpu", 1), ("cpu", None)):
         counted = jax.numpy.arange(12.0, device=jax.devices(platform)[0])
         check_read_only(f"JAX's {platform} array", counted, counted.unsafe_buffer_pointer(), stream)
+    survey("JAX", jax.dlpack.from_dlpack, lambda array: array.unsafe_buffer_pointer(), set(), UNALIGNED)
 
 
 for library in sys.argv[2:]:
