@@ -6,6 +6,7 @@ mod conformance;
 mod cross;
 mod examples;
 mod interop;
+mod layers;
 mod opencl;
 mod package;
 mod project;
@@ -39,6 +40,8 @@ enum Task {
     Cross,
     /// Check memhal's memory inside NumPy and cudarc, and with --gpu inside cuBLAS, NCCL, PyTorch, CuPy and JAX
     Interop(interop::Args),
+    /// Check that no module of memhal uses one in a higher layer
+    Layers,
     /// Pack the published crates, and use and install them from outside the checkout
     Package,
     /// Regenerate the CUDA copy kernel's PTX
@@ -68,6 +71,7 @@ fn run(task: Task) -> Result<()> {
         Task::Api(args) => api::run(&project, &args),
         Task::Conformance(args) => conformance::run(&project, &args),
         Task::Interop(args) => interop::run(&project, &args),
+        Task::Layers => layers::run(&project),
         Task::Package => package::run(&project),
         Task::Ptx(args) => ptx::run(&project, &args),
         Task::Sanitize(args) => sanitize::run(&project, &args),
