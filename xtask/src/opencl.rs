@@ -15,7 +15,8 @@ use crate::vm::{self, Guest};
 const LOADER: &str = "ocl-icd-libopencl1";
 const HOW_TO_INSTALL: &str = "`cargo xtask test --install` installs it on Debian";
 
-const MALI_PROFILES: [(&str, &str); 3] = [
+const MALI_PROFILES: [(&str, &str); 4] = [
+    ("bare", "an older driver, which names no type of import"),
     ("2019", "a Mali-G76's driver of 2019"),
     ("1.0.0", "import 1.0.0, which bans commands on imports"),
     ("1.1.0", "import 1.1.0, which allows them"),
@@ -128,6 +129,8 @@ pub(crate) fn simulated_step(project: &Project, _: &test::Args) -> Result<Outcom
         return Ok(Outcome::Skipped(reason));
     }
     let mut machines = malis(project)?;
+    // It differs from `2019` only in its extension strings, which the Mali tests cover.
+    machines.retain(|machine| machine.profile != "bare");
     machines.push(all_vendors(project)?);
     simulate::run_on(project, &Default::default(), &machines).map(|()| Outcome::Passed)
 }
@@ -147,6 +150,7 @@ pub(crate) fn example_step(project: &Project, _: &test::Args) -> Result<Outcome>
 /// needs no linker.
 pub(crate) fn add_to_guest(project: &Project, guest: &mut Guest<'_>) -> Result<()> {
     if let Some(reason) = OCLGRIND.missing() {
+        ensure!(std::env::var_os("CI").is_none(), "CI must skip no test, and {reason}");
         eprintln!("skip  dma-bufs on the simulated Mali: {reason}");
         return Ok(());
     }

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use hal::{Error, Result};
 use opencl3::context::context::{CL_CONTEXT_DEVICES, CL_CONTEXT_PLATFORM};
@@ -10,14 +10,14 @@ use opencl3::types::{cl_command_queue_properties, cl_context, cl_device_id};
 
 use crate::discovery::{self, Adapter};
 use crate::driver::{Driver, call, create, query};
-use crate::handle::{ClContext, ClQueue, Handle};
-use crate::kernels::Kernels;
+use crate::handle::{ClContext, ClProgram, ClQueue, Handle};
+use crate::program;
 
 pub(crate) struct Context {
-    pub(crate) kernels: Kernels,
-    /// For maps, unmaps and first touches. It never waits for another queue.
-    pub(crate) service: Handle<ClQueue>,
-    handle: Handle<ClContext>,
+    program: OnceLock<Handle<ClProgram>>,
+    /// For mapping, unmapping, and the first use of a buffer. It never waits for another queue.
+    pub(crate) internal_queue: Handle<ClQueue>,
+    pub(crate) handle: Handle<ClContext>,
     pub(crate) adapter: Adapter,
 }
 
@@ -65,8 +65,19 @@ impl Context {
     }
 
     fn new(adapter: Adapter, handle: Handle<ClContext>) -> Result<Arc<Self>> {
-        let service = create_queue(&handle, &adapter, 0)?;
-        Ok(Arc::new(Self { kernels: Kernels::default(), service, handle, adapter }))
+        let internal_queue = create_queue(&handle, &adapter, 0)?;
+        Ok(Arc::new(Self { program: OnceLock::new(), internal_queue, handle, adapter }))
+    }
+
+    /// The copy and fill kernels, which the first call builds.
+    pub(crate) fn program(&self) -> Result<&Handle<ClProgram>> {
+        if let Some(program) = self.program.get() {
+            return Ok(program);
+        }
+        // SAFETY: the adapter's device is one of the context's.
+        let program = unsafe { program::build(&self.handle, self.adapter.device) }
+            .map_err(|error| error.context("cannot build a copy kernel"))?;
+        Ok(self.program.get_or_init(|| program))
     }
 
     pub(crate) fn create_queue(
@@ -98,7 +109,7 @@ fn create_queue(
     }
 }
 
-/// Passes on the detail that a driver gives beside an error code.
+/// Logs the message that a driver gives with an error code.
 unsafe extern "C" fn log(text: *const c_char, _: *const c_void, _: usize, _: *mut c_void) {
     if !text.is_null() {
         // SAFETY: the driver passes a C string that lasts for the call.

@@ -1,4 +1,4 @@
-//! The device.
+//! An OpenCL device as an `Allocator`.
 
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -8,10 +8,12 @@ use hal::{
     Support,
 };
 
-use crate::buffer::{Pinned, Resident};
+use crate::adopt::adopt;
+use crate::buffer::DeviceBuffer;
 use crate::context::Context;
+use crate::copy::CopyPlan;
 use crate::memcpy::Queue;
-use crate::route::Route;
+use crate::pinned::PinnedBuffer;
 
 pub(crate) struct Device {
     pub(crate) context: Arc<Context>,
@@ -23,7 +25,7 @@ impl Device {
     }
 }
 
-// SAFETY: the facts are the driver's own, and buffers and queues keep the context alive.
+// SAFETY: the description comes from the driver, and buffers and queues keep the context alive.
 unsafe impl Allocator for Device {
     fn info(&self) -> &DeviceInfo {
         &self.context.adapter.info
@@ -34,10 +36,10 @@ unsafe impl Allocator for Device {
         let context = &self.context;
         match kind {
             _ if write_combined => Err(Error::unsupported("OpenCL has no write-combined memory")),
-            Kind::Device => Resident::plain(context, size).map(boxed),
-            Kind::Mapped => Resident::mapped(context, size).map(boxed),
-            Kind::Pinned => Pinned::new(context, size).map(boxed),
-            _ => Err(Error::unsupported("OpenCL has none; use Kind::Mapped")),
+            Kind::Device => DeviceBuffer::plain(context, size).map(boxed),
+            Kind::Mapped => DeviceBuffer::mapped(context, size).map(boxed),
+            Kind::Pinned => PinnedBuffer::new(context, size).map(boxed),
+            _ => Err(Error::unsupported(format!("OpenCL has no {kind} memory; use Kind::Mapped"))),
         }
     }
 
@@ -46,7 +48,12 @@ unsafe impl Allocator for Device {
     }
 
     fn copy_support(&self, dst: Place<'_>, src: Place<'_>) -> Support {
-        Route::new(&self.context, dst, src).map_or(Support::No, |route| route.support())
+        CopyPlan::new(&self.context, dst, src).map_or(Support::No, CopyPlan::support)
+    }
+
+    /// The driver gets a [`Place::Host`] only in blocking commands.
+    fn accepts_borrowed_memory(&self) -> bool {
+        true
     }
 
     fn native(&self) -> *mut c_void {
@@ -54,9 +61,8 @@ unsafe impl Allocator for Device {
     }
 
     unsafe fn attach(&self, memory: HostMemory) -> Result<Box<dyn Buffer>> {
-        let importer = self.context.adapter.importer.as_ref().map_err(Error::clone)?;
         // SAFETY: the terms are the caller's.
-        unsafe { importer.import(&self.context, memory) }.map(boxed)
+        unsafe { DeviceBuffer::import(&self.context, memory) }.map(boxed)
     }
 
     unsafe fn adopt(&self, memory: Native, size: usize, kind: Kind) -> Result<Box<dyn Buffer>> {
@@ -68,7 +74,7 @@ unsafe impl Allocator for Device {
         }
         let raw = std::ptr::with_exposed_provenance_mut(handle);
         // SAFETY: the caller says that it is a live buffer.
-        unsafe { Resident::adopt(&self.context, raw, size) }.map(boxed)
+        unsafe { adopt(&self.context, raw, size) }.map(boxed)
     }
 
     unsafe fn adopt_queue(&self, queue: *mut c_void) -> Result<Box<dyn Memcpy>> {

@@ -10,8 +10,9 @@ use opencl3::error_codes::{CL_DEVICE_NOT_FOUND, CL_PLATFORM_NOT_FOUND_KHR};
 use opencl3::platform::platform::{CL_PLATFORM_NAME, CL_PLATFORM_VERSION};
 use opencl3::types::{cl_context, cl_device_id, cl_int, cl_mem, cl_platform_id};
 
-use crate::driver::{self, Driver, LIBRARY_VARIABLE, call, query};
+use crate::driver::{Driver, call, query};
 use crate::import::Importer;
+use crate::library::{self, LIBRARY_VARIABLE};
 
 /// `clCreateBufferNV`: `clCreateBuffer` with a second set of flags.
 pub(crate) type CreateBufferNv =
@@ -47,47 +48,55 @@ pub(crate) fn driver() -> Result<Driver> {
 }
 
 fn search() -> Result<Vec<Adapter>> {
-    let libraries = driver::libraries();
-    let (mut not_loaded, mut no_device) = (None, None);
+    let libraries = library::candidates();
+    let mut first_load_error = None;
+    let mut first_list_error = None;
     for library in &libraries {
         match Driver::load(library).map(list) {
             Ok(Ok(adapters)) => {
                 tracing::debug!(?library, devices = adapters.len(), "loaded OpenCL");
                 return Ok(adapters);
             }
-            Ok(Err(error)) => _ = no_device.get_or_insert(error),
-            Err(reason) => _ = not_loaded.get_or_insert(reason),
+            Ok(Err(error)) => _ = first_list_error.get_or_insert(error),
+            Err(reason) => _ = first_load_error.get_or_insert(reason),
         }
     }
-    let reason = no_device.map(|error| error.to_string()).unwrap_or_else(|| {
-        format!(
-            "no OpenCL library loads; install a driver, or set {LIBRARY_VARIABLE} to its path \
-             (tried {}: {})",
-            libraries.join(OsStr::new(", ")).display(),
-            not_loaded.unwrap_or_default(),
-        )
-    });
-    Err(Error::new(ErrorKind::Unavailable, reason))
+    if let Some(error) = first_list_error {
+        return Err(Error::new(ErrorKind::Unavailable, error.to_string()));
+    }
+    let advice = if cfg!(target_os = "android") {
+        "name it in a <uses-native-library> element of the app's manifest, and check that the \
+         phone lists it in /vendor/etc/public.libraries.txt"
+    } else {
+        &format!("install a driver, or set {LIBRARY_VARIABLE} to its path")
+    };
+    let message = format!(
+        "no OpenCL library loads; {advice} (tried {}: {})",
+        libraries.join(OsStr::new(", ")).display(),
+        first_load_error.unwrap_or_default(),
+    );
+    Err(Error::new(ErrorKind::Unavailable, message))
 }
 
-/// Every usable device of `driver`. A platform without one is passed over.
+/// Every usable device of `driver`. A platform without one is skipped.
 fn list(driver: Driver) -> Result<Vec<Adapter>> {
     let library = driver.library.display();
-    // SAFETY: `handles` gives as much room as it says.
-    let platforms = handles(CL_PLATFORM_NOT_FOUND_KHR, |room, list, count| unsafe {
-        call!(driver, clGetPlatformIDs(room, list, count))
+    // SAFETY: the list has the stated capacity.
+    let platforms = list_handles(CL_PLATFORM_NOT_FOUND_KHR, |capacity, list, count| unsafe {
+        call!(driver, clGetPlatformIDs(capacity, list, count))
     })
     .map_err(|error| error.context(format_args!("{library} lists no platform")))?;
 
     let mut adapters = Vec::new();
     let mut reason = match platforms.len() {
+        0 if cfg!(target_os = "android") => "this phone's vendor ships no OpenCL driver".to_owned(),
         0 => "no driver is registered with it; install your device's ICD".to_owned(),
-        _ => "none of its platforms has one".to_owned(),
+        _ => "none of its platforms has a device".to_owned(),
     };
     for platform in platforms {
-        // SAFETY: the driver listed this platform, and `handles` gives as much room as it says.
-        let devices = handles(CL_DEVICE_NOT_FOUND, |room, list, count| unsafe {
-            call!(driver, clGetDeviceIDs(platform, cl::CL_DEVICE_TYPE_ALL, room, list, count))
+        // SAFETY: the driver listed this platform, and the list has the stated capacity.
+        let devices = list_handles(CL_DEVICE_NOT_FOUND, |capacity, list, count| unsafe {
+            call!(driver, clGetDeviceIDs(platform, cl::CL_DEVICE_TYPE_ALL, capacity, list, count))
         });
         let devices = devices.inspect_err(|error| reason = error.to_string());
         for device in devices.unwrap_or_default() {
@@ -95,7 +104,7 @@ fn list(driver: Driver) -> Result<Vec<Adapter>> {
             match unsafe { Adapter::new(driver, device, format!("opencl:{}", adapters.len())) } {
                 Ok(adapter) => adapters.push(adapter),
                 Err(error) => {
-                    tracing::debug!(%error, "passed over an OpenCL device");
+                    tracing::debug!(%error, "skipped an OpenCL device");
                     reason = error.to_string();
                 }
             }
@@ -108,14 +117,14 @@ fn list(driver: Driver) -> Result<Vec<Adapter>> {
     Ok(adapters)
 }
 
-/// Asks `get` for a count and then for that many handles. The status `none` means an empty list.
-fn handles(
-    none: cl_int,
+/// Asks `get` for a count and then for that many handles. `empty_status` means an empty list.
+fn list_handles(
+    empty_status: cl_int,
     get: impl Fn(u32, *mut *mut c_void, *mut u32) -> Result<()>,
 ) -> Result<Vec<*mut c_void>> {
     let mut count = 0;
     match get(0, ptr::null_mut(), &raw mut count) {
-        Err(error) if error.code() == Some(none.into()) => return Ok(Vec::new()),
+        Err(error) if error.code() == Some(empty_status.into()) => return Ok(Vec::new()),
         other => other?,
     }
     let count = count.min(u16::MAX.into());
@@ -128,62 +137,68 @@ fn handles(
 }
 
 impl Adapter {
-    /// Reads the facts about `device`, and refuses one that this backend cannot use.
+    /// Queries `device`, and refuses one that this backend cannot use.
     ///
     /// # Safety
     ///
     /// `device` is one of `driver`'s, and outlives the adapter.
     pub(crate) unsafe fn new(driver: Driver, device: cl_device_id, id: String) -> Result<Self> {
-        macro_rules! fact {
+        macro_rules! info {
             ($type:ty, $function:ident($object:expr, $name:expr)) => {{
                 // SAFETY: the device is live, and so is the platform that it names.
-                let fact: Result<$type> = unsafe { query!(driver, $function($object, $name)) };
-                fact
+                let value: Result<$type> = unsafe { query!(driver, $function($object, $name)) };
+                value
             }};
             ($type:ty, $name:ident) => {
-                fact!($type, clGetDeviceInfo(device, cl::$name))
+                info!($type, clGetDeviceInfo(device, cl::$name))
             };
         }
 
-        let name = fact!(String, CL_DEVICE_NAME)?;
-        let version = fact!(String, CL_DEVICE_VERSION)?;
+        let name = info!(String, CL_DEVICE_NAME)?;
+        let version = info!(String, CL_DEVICE_VERSION)?;
         let (major, minor) = parse_version(&version).filter(|&v| v >= (1, 2)).ok_or_else(|| {
-            Error::unsupported(format!("{name} offers \"{version}\", and 1.2 is the least"))
+            Error::unsupported(format!(
+                "{name} offers \"{version}\", and memhal needs OpenCL 1.2 or later"
+            ))
         })?;
-        if fact!(u32, CL_DEVICE_AVAILABLE)? == 0 {
+        if info!(u32, CL_DEVICE_AVAILABLE)? == 0 {
             return Err(Error::unsupported(format!("{name} is not available")));
         }
 
-        let platform = fact!(cl_platform_id, CL_DEVICE_PLATFORM)?;
-        let platform_name = fact!(String, clGetPlatformInfo(platform, CL_PLATFORM_NAME))?;
-        let platform_version = fact!(String, clGetPlatformInfo(platform, CL_PLATFORM_VERSION))?;
-        let unified = fact!(u32, CL_DEVICE_HOST_UNIFIED_MEMORY).is_ok_and(|answer| answer != 0);
-        let class = match fact!(u64, CL_DEVICE_TYPE)? & cl::CL_DEVICE_TYPE_CPU {
-            0 if unified => DeviceClass::Integrated,
-            0 => DeviceClass::Discrete,
-            _ => DeviceClass::Software,
+        let platform = info!(cl_platform_id, CL_DEVICE_PLATFORM)?;
+        let platform_name = info!(String, clGetPlatformInfo(platform, CL_PLATFORM_NAME))?;
+        let platform_version = info!(String, clGetPlatformInfo(platform, CL_PLATFORM_VERSION))?;
+        let unified = info!(u32, CL_DEVICE_HOST_UNIFIED_MEMORY).is_ok_and(|answer| answer != 0);
+        let class = if info!(u64, CL_DEVICE_TYPE)? & cl::CL_DEVICE_TYPE_CPU != 0 {
+            DeviceClass::Software
+        } else if unified {
+            DeviceClass::Integrated
+        } else {
+            DeviceClass::Discrete
         };
 
         let mut info = DeviceInfo::new(id, name, class);
-        let driver_version = fact!(String, CL_DRIVER_VERSION)?;
+        let driver_version = info!(String, CL_DRIVER_VERSION)?;
         let driver_version = driver_version.trim_start_matches(&platform_name).trim_start();
         info.driver = format!("{platform_name} {driver_version}, OpenCL {major}.{minor}");
-        info.total_memory = fact!(u64, CL_DEVICE_GLOBAL_MEM_SIZE)?.try_into().ok();
-        let limit = fact!(u64, CL_DEVICE_MAX_MEM_ALLOC_SIZE)?;
+        info.total_memory = info!(u64, CL_DEVICE_GLOBAL_MEM_SIZE)?.try_into().ok();
+        let limit = info!(u64, CL_DEVICE_MAX_MEM_ALLOC_SIZE)?;
         info.max_allocation = info.max_allocation.min(limit.try_into().unwrap_or(usize::MAX));
-        let alignment_bits = fact!(u32, CL_DEVICE_MEM_BASE_ADDR_ALIGN)?;
+        let alignment_bits = info!(u32, CL_DEVICE_MEM_BASE_ADDR_ALIGN)?;
         info.alignment = (alignment_bits as usize / 8).next_power_of_two();
 
-        let extensions = fact!(String, CL_DEVICE_EXTENSIONS)?;
-        let has = |name: &str| extensions.split_whitespace().any(|token| token == name);
+        let extensions = info!(String, CL_DEVICE_EXTENSIONS)?;
+        let extensions: Vec<&str> = extensions.split_whitespace().collect();
         // SAFETY: the device is the caller's, and names this platform.
-        let importer = unsafe { Importer::find(driver, platform, device, has) };
-        let create_buffer_nv = has("cl_nv_create_buffer")
-            // SAFETY: the device names this platform.
-            .then(|| unsafe { driver.extension(platform, c"clCreateBufferNV") })
-            .flatten()
-            // SAFETY: the extension gives its function this signature.
-            .map(|f| unsafe { std::mem::transmute::<NonNull<c_void>, CreateBufferNv>(f) });
+        let importer = unsafe { Importer::find(driver, platform, device, &extensions) };
+        let mut create_buffer_nv = None;
+        if extensions.contains(&"cl_nv_create_buffer") {
+            // SAFETY: the device names this platform, and the extension gives its function this type.
+            create_buffer_nv = unsafe {
+                let address = driver.extension(platform, c"clCreateBufferNV");
+                std::mem::transmute::<Option<NonNull<c_void>>, Option<CreateBufferNv>>(address)
+            };
+        }
 
         info.capabilities = Capabilities::MAPPED
             | Capabilities::FOREIGN_MEMORY
@@ -191,12 +206,12 @@ impl Adapter {
             | importer.as_ref().map_or(Capabilities::empty(), |importer| importer.capabilities);
         info.capabilities.set(Capabilities::SHARES_HOST_MEMORY, unified);
         // A driver without a timer, such as an early rusticl, answers with made-up times.
-        let timed = fact!(usize, CL_DEVICE_PROFILING_TIMER_RESOLUTION).is_ok_and(|ns| ns > 0);
+        let timed = info!(usize, CL_DEVICE_PROFILING_TIMER_RESOLUTION).is_ok_and(|ns| ns > 0);
         info.capabilities.set(Capabilities::TIMED_EVENTS, timed);
 
         // Oclgrind changes tables that all its objects share, with no lock.
         let thread_safe = !platform_version.contains("Oclgrind");
-        let driver = if thread_safe { driver } else { driver.one_thread_at_a_time() };
+        let driver = if thread_safe { driver } else { driver.serialized() };
         Ok(Self { driver, platform, device, info, importer, create_buffer_nv })
     }
 }

@@ -1,84 +1,47 @@
-//! Loading a driver, calling it, and reading its error codes.
-//!
-//! Calls go through a table of cl3's that this crate loads itself. opencl3's wrappers would use the
-//! process's one table, which knows neither Android nor Mali, and they panic when a release fails.
+//! Calling a driver, and turning its status codes into errors.
 
 use std::cell::Cell;
-use std::ffi::{CStr, OsStr, OsString, c_void};
+use std::ffi::{CStr, OsStr, c_void};
 use std::ptr::{self, NonNull};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use cl3::{OpenCl, OpenClRuntime};
 use hal::{Error, ErrorKind, Result};
 use opencl3::error_codes as code;
 use opencl3::types::{cl_int, cl_platform_id};
 
-/// The variable that names the one library to load.
-pub(crate) const LIBRARY_VARIABLE: &str = "MEMHAL_OPENCL_LIBRARY";
+use crate::library::{self, Functions};
 
 /// NVIDIA's code for a kernel that touched memory it does not own.
 const ILLEGAL_ACCESS_NV: cl_int = -9999;
 
-const LIBRARY_NAMES: &[&str] = if cfg!(windows) {
-    &["OpenCL.dll"]
-} else if cfg!(target_os = "macos") {
-    &["/System/Library/Frameworks/OpenCL.framework/OpenCL"]
-} else if cfg!(target_os = "android") {
-    &[
-        "libOpenCL.so",
-        "libGLES_mali.so",
-        "libmali.so",
-        "/vendor/lib64/libOpenCL.so",
-        "/system/vendor/lib64/libOpenCL.so",
-        "/vendor/lib64/egl/libGLES_mali.so",
-        "/system/vendor/lib64/egl/libGLES_mali.so",
-        // For a 32-bit process, which cannot load those.
-        "/vendor/lib/libOpenCL.so",
-        "/system/vendor/lib/libOpenCL.so",
-        "/vendor/lib/egl/libGLES_mali.so",
-        "/system/vendor/lib/egl/libGLES_mali.so",
-    ]
-} else {
-    &["libOpenCL.so.1", "libOpenCL.so", "libmali.so.1", "libmali.so", "libMaliOpenCL.so.1"]
-};
-
-/// The libraries to try, in order.
-pub(crate) fn libraries() -> Vec<OsString> {
-    if let Some(path) = std::env::var_os(LIBRARY_VARIABLE).filter(|path| !path.is_empty()) {
-        return vec![path];
-    }
-    // An application's kernels must run in the same library, and opencl3 tries these paths first.
-    let shared = std::env::var("OPENCL_DYLIB_PATH").unwrap_or_default();
-    let shared = shared.split(';').filter(|path| !path.is_empty());
-    shared.chain(LIBRARY_NAMES.iter().copied()).map(OsString::from).collect()
-}
-
-/// The entry points of one library.
+/// One loaded OpenCL library.
 #[derive(Clone, Copy)]
 pub(crate) struct Driver {
-    api: &'static OpenCl,
+    pub(crate) functions: &'static Functions,
     pub(crate) library: &'static OsStr,
-    one_thread_at_a_time: bool,
+    is_thread_safe: bool,
 }
 
 /// Calls a function that returns a status.
 macro_rules! call {
     ($driver:expr, $function:ident($($argument:expr),* $(,)?)) => {
-        $driver.call(stringify!($function), |api| api.$function($($argument),*))
+        $driver.call(stringify!($function), |functions| Some(functions.$function?($($argument),*)))
     };
 }
 
-/// Calls a function that returns a pointer, and takes a place for its status last.
+/// Calls a function that returns a pointer, and whose last parameter receives its status.
 macro_rules! create {
     ($driver:expr, $function:ident($($argument:expr),* $(,)?)) => {
-        $driver.create(stringify!($function), |api, status| api.$function($($argument,)* status))
+        $driver.create(stringify!($function), |functions, status| {
+            Some(functions.$function?($($argument,)* status))
+        })
     };
 }
 
-/// Calls a `clGet…Info` function, for a [`Reply`].
+/// Calls a `clGet…Info` function, and returns any [`InfoValue`].
 macro_rules! query {
     ($driver:expr, $function:ident($($argument:expr),* $(,)?)) => {
-        $crate::driver::Reply::ask(|size, value, needed| {
+        $crate::driver::InfoValue::query(|size, value, needed| {
             $crate::driver::call!($driver, $function($($argument,)* size, value, needed))
         })
     };
@@ -87,30 +50,23 @@ macro_rules! query {
 pub(crate) use {call, create, query};
 
 impl Driver {
-    /// Loads a library for good: drivers leave threads and exit handlers behind that outlive it.
-    pub(crate) fn load(library: &OsStr) -> Result<Self, String> {
-        // SAFETY: a library with such a name, or one that the user named, is an OpenCL library.
-        let runtime = unsafe { OpenClRuntime::load(library) }.map_err(|error| error.to_string())?;
-        let runtime: &'static OpenClRuntime = Box::leak(Box::new(runtime));
-        Ok(Self { api: runtime, library: Box::leak(library.into()), one_thread_at_a_time: false })
+    /// Loads the library, or returns the dynamic linker's message.
+    pub(crate) fn load(name: &OsStr) -> Result<Self, String> {
+        let functions = library::load(name)?;
+        Ok(Self { functions, library: Box::leak(name.into()), is_thread_safe: true })
     }
 
-    /// The same library, for a platform that is not thread-safe.
-    pub(crate) fn one_thread_at_a_time(self) -> Self {
-        Self { one_thread_at_a_time: true, ..self }
+    /// The same library, for a platform that only one thread may call at a time.
+    pub(crate) fn serialized(self) -> Self {
+        Self { is_thread_safe: false, ..self }
     }
 
-    /// Takes a [`Turn`] on a platform that is not thread-safe, and otherwise does nothing.
-    pub(crate) fn turn(self) -> Option<Turn> {
-        self.one_thread_at_a_time.then(Turn::take).flatten()
+    /// Takes the [`DriverLock`] if the platform is not thread-safe.
+    pub(crate) fn lock_if_needed(self) -> Option<DriverLock> {
+        if self.is_thread_safe { None } else { DriverLock::acquire() }
     }
 
-    /// Whether the library itself exports `clImportMemoryARM`, as no ICD loader does.
-    pub(crate) fn exports_import(self) -> bool {
-        self.api.has_clImportMemoryARM()
-    }
-
-    /// A function of one of `platform`'s extensions.
+    /// Looks up a function of one of `platform`'s extensions.
     ///
     /// # Safety
     ///
@@ -120,22 +76,24 @@ impl Driver {
         platform: cl_platform_id,
         name: &CStr,
     ) -> Option<NonNull<c_void>> {
-        let _turn = self.turn();
-        NonNull::new(self.api.clGetExtensionFunctionAddressForPlatform(platform, name.as_ptr())?)
+        let _driver_lock = self.lock_if_needed();
+        let look_up = self.functions.clGetExtensionFunctionAddressForPlatform?;
+        // SAFETY: the platform is this library's, and the name is a C string.
+        NonNull::new(unsafe { look_up(platform, name.as_ptr()) })
     }
 
     /// The body of [`call!`].
     ///
     /// # Safety
     ///
-    /// `function` keeps the terms of the OpenCL call that it makes, which cl3 declares as safe.
+    /// `function` keeps the terms of the OpenCL call that it makes.
     pub(crate) unsafe fn call(
         self,
         name: &'static str,
-        function: impl FnOnce(&OpenCl) -> Option<cl_int>,
+        function: impl FnOnce(&Functions) -> Option<cl_int>,
     ) -> Result<()> {
-        let _turn = self.turn();
-        check(name, function(self.api))
+        let _driver_lock = self.lock_if_needed();
+        check(name, function(self.functions))
     }
 
     /// The body of [`create!`]. A null pointer is an error, whatever status comes with it.
@@ -146,37 +104,40 @@ impl Driver {
     pub(crate) unsafe fn create(
         self,
         name: &'static str,
-        function: impl FnOnce(&OpenCl, *mut cl_int) -> Option<*mut c_void>,
+        function: impl FnOnce(&Functions, *mut cl_int) -> Option<*mut c_void>,
     ) -> Result<NonNull<c_void>> {
-        let _turn = self.turn();
+        let _driver_lock = self.lock_if_needed();
         let mut status = code::CL_SUCCESS;
-        let created = function(self.api, &raw mut status);
+        let created = function(self.functions, &raw mut status);
         check(name, created.map(|_| status))?;
-        created.and_then(NonNull::new).ok_or_else(|| nothing_returned(name))
+        created.and_then(NonNull::new).ok_or_else(|| null_handle_error(name))
     }
 }
 
 thread_local! {
-    static HAS_TURN: Cell<bool> = const { Cell::new(false) };
+    static HOLDS_DRIVER_LOCK: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Keeps this crate's other threads out of platforms that are not thread-safe. It is taken before
-/// any other lock of this crate.
-pub(crate) struct Turn {
+/// A re-entrant lock that keeps other threads out of platforms that are not thread-safe. It is taken
+/// before any other lock of this crate.
+pub(crate) struct DriverLock {
     _guard: MutexGuard<'static, ()>,
 }
 
-impl Turn {
-    /// `None` if this thread has the turn already.
-    pub(crate) fn take() -> Option<Self> {
-        static TURNS: Mutex<()> = Mutex::new(());
-        (!HAS_TURN.replace(true)).then(|| Self { _guard: lock(&TURNS) })
+impl DriverLock {
+    /// Returns `None` if this thread holds the lock already.
+    pub(crate) fn acquire() -> Option<Self> {
+        static MUTEX: Mutex<()> = Mutex::new(());
+        if HOLDS_DRIVER_LOCK.replace(true) {
+            return None;
+        }
+        Some(Self { _guard: lock(&MUTEX) })
     }
 }
 
-impl Drop for Turn {
+impl Drop for DriverLock {
     fn drop(&mut self) {
-        HAS_TURN.set(false);
+        HOLDS_DRIVER_LOCK.set(false);
     }
 }
 
@@ -200,7 +161,7 @@ pub(crate) fn error(call: &'static str, status: cl_int) -> Error {
         | code::CL_OUT_OF_RESOURCES
         | code::CL_OUT_OF_HOST_MEMORY => (ErrorKind::OutOfMemory, "the driver is out of memory"),
         code::CL_INVALID_BUFFER_SIZE => (ErrorKind::TooLarge, "the driver refuses this size"),
-        // Every queue here is valid, and NVIDIA's driver disowns its queues after a kernel faults.
+        // Every queue here is valid, and NVIDIA's driver calls them invalid after a kernel faults.
         code::CL_DEVICE_NOT_AVAILABLE | code::CL_INVALID_COMMAND_QUEUE | ILLEGAL_ACCESS_NV => {
             (ErrorKind::DeviceLost, "the device no longer runs work")
         }
@@ -210,36 +171,37 @@ pub(crate) fn error(call: &'static str, status: cl_int) -> Error {
 }
 
 /// The error for a call that claimed success and gave no handle.
-pub(crate) fn nothing_returned(call: &'static str) -> Error {
+pub(crate) fn null_handle_error(call: &'static str) -> Error {
     Error::new(ErrorKind::Driver, "the driver gave a null handle and no error").with_call(call, 0)
 }
 
-/// The arguments that end every `clGet…Info` call: room, a place, and a place for the size needed.
-pub(crate) trait Getter: FnMut(usize, *mut c_void, *mut usize) -> Result<()> {}
+/// A `clGet…Info` call, given its last three arguments: the capacity of the output, the output, and
+/// where to store the size that is needed.
+pub(crate) trait InfoCall: FnMut(usize, *mut c_void, *mut usize) -> Result<()> {}
 
-impl<F: FnMut(usize, *mut c_void, *mut usize) -> Result<()>> Getter for F {}
+impl<F: FnMut(usize, *mut c_void, *mut usize) -> Result<()>> InfoCall for F {}
 
-/// What a `clGet…Info` call answers.
-pub(crate) trait Reply: Sized {
-    /// Asks `get`, which is always given as much room as it is told.
-    fn ask(get: impl Getter) -> Result<Self>;
+/// A type that a `clGet…Info` call can return.
+pub(crate) trait InfoValue: Sized {
+    /// Calls `get`, always with an output of the capacity that it is told.
+    fn query(get: impl InfoCall) -> Result<Self>;
 }
 
-macro_rules! scalar_replies {
+macro_rules! scalar_values {
     ($($scalar:ty = $zero:expr),*) => {$(
-        impl Reply for $scalar {
-            fn ask(mut get: impl Getter) -> Result<Self> {
+        impl InfoValue for $scalar {
+            fn query(mut get: impl InfoCall) -> Result<Self> {
                 let mut value: Self = $zero;
                 get(size_of::<Self>(), (&raw mut value).cast(), ptr::null_mut())?;
                 Ok(value)
             }
         }
 
-        impl Reply for Vec<$scalar> {
-            fn ask(mut get: impl Getter) -> Result<Self> {
+        impl InfoValue for Vec<$scalar> {
+            fn query(mut get: impl InfoCall) -> Result<Self> {
                 let mut size = 0;
                 get(0, ptr::null_mut(), &raw mut size)?;
-                let mut values: Self = vec![$zero; size.min(MAX_REPLY) / size_of::<$scalar>()];
+                let mut values: Self = vec![$zero; size.min(LONGEST_VALUE) / size_of::<$scalar>()];
                 get(size_of_val(&*values), values.as_mut_ptr().cast(), ptr::null_mut())?;
                 Ok(values)
             }
@@ -247,14 +209,14 @@ macro_rules! scalar_replies {
     )*};
 }
 
-/// No true answer is longer.
-const MAX_REPLY: usize = 1 << 20;
+/// A cap on the size that a driver asks for. No real value is longer.
+const LONGEST_VALUE: usize = 1 << 20;
 
-scalar_replies!(u8 = 0, i32 = 0, u32 = 0, u64 = 0, usize = 0, *mut c_void = ptr::null_mut());
+scalar_values!(u8 = 0, i32 = 0, u32 = 0, u64 = 0, usize = 0, *mut c_void = ptr::null_mut());
 
-impl Reply for String {
-    fn ask(get: impl Getter) -> Result<Self> {
-        Ok(text(&Vec::<u8>::ask(get)?))
+impl InfoValue for String {
+    fn query(get: impl InfoCall) -> Result<Self> {
+        Ok(text(&Vec::<u8>::query(get)?))
     }
 }
 

@@ -8,13 +8,13 @@ use hal::Result;
 
 use crate::driver::{Driver, call};
 
-/// A sort of OpenCL object.
+/// A type of OpenCL object.
 pub(crate) trait Object {
-    /// Gives up one reference to `raw`.
+    /// Releases one reference to `raw`.
     ///
     /// # Safety
     ///
-    /// The caller holds one, to an object of this sort.
+    /// The caller holds one, to an object of this type.
     unsafe fn release(driver: Driver, raw: *mut c_void) -> Result<()>;
 }
 
@@ -40,7 +40,7 @@ objects! {
     ClQueue: clReleaseCommandQueue,
 }
 
-/// One reference to an object, given up when dropped. It is never null.
+/// One reference to an object, released when dropped. It is never null.
 pub(crate) struct Handle<T: Object> {
     pub(crate) driver: Driver,
     raw: NonNull<c_void>,
@@ -57,7 +57,7 @@ impl<T: Object> Handle<T> {
     ///
     /// # Safety
     ///
-    /// The caller holds one, to an object of this sort and of this driver.
+    /// The caller holds one, to an object of this type and of this driver.
     pub(crate) unsafe fn new(driver: Driver, raw: NonNull<c_void>) -> Self {
         Self { driver, raw, object: PhantomData }
     }
@@ -69,7 +69,7 @@ impl<T: Object> Handle<T> {
 
 impl<T: Object> Drop for Handle<T> {
     fn drop(&mut self) {
-        // SAFETY: `new` took the reference over, and nothing else gives it up.
+        // SAFETY: `new` took the reference over, and nothing else releases it.
         if let Err(error) = unsafe { T::release(self.driver, self.raw()) } {
             tracing::debug!(%error, "an OpenCL object was not released");
         }

@@ -1,56 +1,61 @@
 //! Zero-copy import of host memory and dma-bufs, by Arm's `cl_arm_import_memory`.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, Ordering};
-use std::sync::{Condvar, Mutex};
+use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
 use cl3::ext::{CL_IMPORT_TYPE_ARM, CL_IMPORT_TYPE_DMA_BUF_ARM, CL_IMPORT_TYPE_HOST_ARM};
-use hal::{Capabilities, Error, ErrorKind, HostMemory, Result};
+use hal::{BufferFlags, Capabilities, Error, ErrorKind, HostMemory, Result};
 use opencl3::device::{CL_DEVICE_EXTENSIONS_WITH_VERSION, CL_DEVICE_GLOBAL_MEM_CACHELINE_SIZE};
 use opencl3::error_codes::error_text;
-use opencl3::memory::CL_MEM_READ_WRITE;
-use opencl3::types::{cl_context, cl_device_id, cl_int, cl_mem, cl_name_version, cl_platform_id};
+use opencl3::memory::{CL_MEM_READ_ONLY, CL_MEM_READ_WRITE};
+use opencl3::types::{cl_device_id, cl_mem, cl_name_version, cl_platform_id};
 
-use crate::buffer::Resident;
-use crate::context::Context;
 use crate::driver::{self, Driver, call, lock, query};
-use crate::handle::{ClMem, Handle};
+use crate::handle::{ClContext, ClMem, Handle};
+use crate::library::ImportMemoryArm;
 
-type ImportMemory = unsafe extern "system" fn(
-    cl_context,
-    u64,
-    *const isize,
-    *mut c_void,
-    usize,
-    *mut cl_int,
-) -> cl_mem;
+const EXTENSION: &str = "cl_arm_import_memory";
+const HOST_EXTENSION: &str = "cl_arm_import_memory_host";
+const DMA_BUF_EXTENSION: &str = "cl_arm_import_memory_dma_buf";
 
 /// The version of the extension, 1.1.0, from which an import takes copy and fill commands.
-const TAKES_COMMANDS: u32 = 1 << 22 | 1 << 12;
+const ALLOWS_COMMANDS_FROM: u32 = 1 << 22 | 1 << 12;
 
 /// The kernel driver checks against the CPU's cache line too, which is never shorter.
-const LEAST_CACHE_LINE: usize = 64;
+const MIN_CACHE_LINE: usize = 64;
 
 /// How long a dropped import waits for the driver to destroy its `cl_mem`.
-const PATIENCE: Duration = Duration::from_secs(1);
+const DESTROY_TIMEOUT: Duration = Duration::from_secs(1);
 
-const INSTEAD: &str = "allocate with Kind::Host, which is whole pages, or Kind::Mapped instead";
+const HOST_ADVICE: &str = "allocate with Kind::Host, which is whole pages, or Kind::Mapped instead";
 
-/// A device's way to import.
+/// A device's `clImportMemoryARM`, and its limits.
 #[derive(Clone)]
 pub(crate) struct Importer {
-    /// `None` stands for the function that the library exports.
-    function: Option<ImportMemory>,
+    function: ImportMemoryArm,
     pub(crate) capabilities: Capabilities,
     cache_line: usize,
-    takes_only_kernels: bool,
+    /// The driver refuses every command on an import but kernels.
+    pub(crate) allows_only_kernels: bool,
+}
+
+/// The types of import that a device's `extensions` offer.
+fn capabilities(extensions: &[&str]) -> Capabilities {
+    // Against the specification, older drivers import without naming a type. There the call decides.
+    let names_no_type =
+        extensions.iter().filter(|name| name.starts_with(EXTENSION)).eq([&EXTENSION]);
+    let offers = |extension| names_no_type || extensions.contains(&extension);
+    let mut capabilities = Capabilities::empty();
+    capabilities.set(Capabilities::ATTACH_HOST, offers(HOST_EXTENSION));
+    capabilities.set(Capabilities::ATTACH_DMA_BUF, offers(DMA_BUF_EXTENSION));
+    capabilities
 }
 
 impl Importer {
-    /// Finds it, given whether the device `has` an extension.
+    /// Finds the importer of a device with these `extensions`, or says why it has none.
     ///
     /// # Safety
     ///
@@ -59,24 +64,24 @@ impl Importer {
         driver: Driver,
         platform: cl_platform_id,
         device: cl_device_id,
-        has: impl Fn(&str) -> bool,
+        extensions: &[&str],
     ) -> Result<Self> {
-        let mut capabilities = Capabilities::empty();
-        capabilities.set(Capabilities::ATTACH_HOST, has("cl_arm_import_memory_host"));
-        capabilities.set(Capabilities::ATTACH_DMA_BUF, has("cl_arm_import_memory_dma_buf"));
+        let capabilities = capabilities(extensions);
         if capabilities.is_empty() {
-            return Err(Error::unsupported(
-                "its driver lacks cl_arm_import_memory_host and cl_arm_import_memory_dma_buf; \
-                 allocate with Kind::Mapped instead",
-            ));
+            return Err(Error::unsupported(format!(
+                "its driver lacks {HOST_EXTENSION} and {DMA_BUF_EXTENSION}; allocate with \
+                 Kind::Mapped instead"
+            )));
         }
 
         // SAFETY: the platform is the driver's, and the extension gives the function this type.
         let function = unsafe {
             let address = driver.extension(platform, c"clImportMemoryARM");
-            address.map(|address| std::mem::transmute::<NonNull<c_void>, ImportMemory>(address))
+            std::mem::transmute::<Option<NonNull<c_void>>, ImportMemoryArm>(address)
         };
-        if function.is_none() && !driver.exports_import() {
+        // A driver that is loaded without an ICD loader may only export it.
+        let function = function.or(driver.functions.clImportMemoryARM);
+        if function.is_none() {
             return Err(Error::unsupported(
                 "its driver lists cl_arm_import_memory but has no clImportMemoryARM; allocate \
                  with Kind::Mapped instead",
@@ -90,91 +95,111 @@ impl Importer {
                 query!(driver, clGetDeviceInfo(device, CL_DEVICE_EXTENSIONS_WITH_VERSION)),
             )
         };
-        let version = version_of("cl_arm_import_memory", &versions.unwrap_or_default());
+        let version = version_of(EXTENSION, &versions.unwrap_or_default());
         Ok(Self {
             function,
             capabilities,
-            cache_line: LEAST_CACHE_LINE.max(line.unwrap_or(0) as usize),
-            takes_only_kernels: version.is_none_or(|version| version < TAKES_COMMANDS),
+            cache_line: MIN_CACHE_LINE.max(line.unwrap_or(0) as usize),
+            allows_only_kernels: version.is_none_or(|version| version < ALLOWS_COMMANDS_FROM),
         })
     }
 
-    /// Refuses what the driver would, which gives no reason, and some drivers no error either.
-    fn check(&self, memory: HostMemory) -> Result<()> {
+    /// Refuses what the driver would. A driver gives no reason, and some give no error either.
+    pub(crate) fn check(&self, memory: HostMemory) -> Result<()> {
         let (needed, extension) = match memory.dma_buf {
-            Some(_) => (Capabilities::ATTACH_DMA_BUF, "cl_arm_import_memory_dma_buf"),
-            None => (Capabilities::ATTACH_HOST, "cl_arm_import_memory_host"),
+            Some(_) => (Capabilities::ATTACH_DMA_BUF, DMA_BUF_EXTENSION),
+            None => (Capabilities::ATTACH_HOST, HOST_EXTENSION),
         };
         if !self.capabilities.contains(needed) {
             let message =
                 format!("its driver lacks {extension}; allocate with Kind::Mapped instead");
             return Err(Error::unsupported(message));
         }
-        let (HostMemory { address, size, .. }, line) = (memory, self.cache_line);
+        let HostMemory { address, size, .. } = memory;
+        let line = self.cache_line;
         let aligned = address.addr().get().is_multiple_of(line) && size.is_multiple_of(line);
         if memory.dma_buf.is_none() && !aligned {
             return Err(Error::invalid(format!(
-                "the address, {address:p}, and the size must be multiples of {line}; {INSTEAD}"
+                "the address, {address:p}, and the size must be multiples of {line}; {HOST_ADVICE}"
             )));
         }
         Ok(())
     }
 
-    /// Imports `memory`, or says why it cannot be and what to do.
+    /// Imports `memory`. The handle must be dropped before the [`Import`].
     ///
     /// # Safety
     ///
-    /// The terms of [`hal::Allocator::attach`].
+    /// The terms of [`hal::Allocator::attach`], and `context` has this importer's device.
     pub(crate) unsafe fn import(
         &self,
-        context: &Arc<Context>,
+        context: &Handle<ClContext>,
         memory: HostMemory,
-    ) -> Result<Resident> {
-        self.check(memory)?;
-        if self.takes_only_kernels {
-            // Built now, so that no queued copy waits for the compiler.
-            context.kernels.program(context)?;
-        }
-
-        // No consistency key: memhal brackets a dma-buf itself, and older drivers refuse the key.
+    ) -> Result<(Handle<ClMem>, Import)> {
+        let mut flags = BufferFlags::INDIVISIBLE;
+        let mut host_address = ptr::null_mut();
         let mut descriptor = memory.dma_buf;
-        let (sort, source) = match &mut descriptor {
-            Some(descriptor) => (CL_IMPORT_TYPE_DMA_BUF_ARM, ptr::from_mut(descriptor).cast()),
-            None => (CL_IMPORT_TYPE_HOST_ARM, memory.address.as_ptr().cast()),
+        let (import_type, source) = match &mut descriptor {
+            Some(descriptor) => {
+                // SAFETY: the caller keeps the descriptor open.
+                flags.set(BufferFlags::READ_ONLY, unsafe { is_read_only(*descriptor) });
+                (CL_IMPORT_TYPE_DMA_BUF_ARM, ptr::from_mut(descriptor).cast())
+            }
+            None => {
+                // Arm promises nothing for host memory that a device outside the CPU's and the
+                // GPU's coherence domain writes.
+                flags |= BufferFlags::COHERENT_WITH_CPU_ONLY;
+                host_address = memory.address.as_ptr();
+                (CL_IMPORT_TYPE_HOST_ARM, host_address.cast())
+            }
         };
-        let properties = [CL_IMPORT_TYPE_ARM, sort, 0];
-        let (driver, flags, size) = (context.driver(), CL_MEM_READ_WRITE, memory.size);
+        let access = if flags.contains(BufferFlags::READ_ONLY) {
+            CL_MEM_READ_ONLY
+        } else {
+            CL_MEM_READ_WRITE
+        };
+        // No consistency key: memhal syncs a dma-buf itself, and older drivers refuse the key.
+        let properties = [CL_IMPORT_TYPE_ARM, import_type, 0];
+        let (driver, properties) = (context.driver, properties.as_ptr());
         // SAFETY: the list ends with zero, the memory outlives the import, and the new reference
         // is ours.
         let handle: Handle<ClMem> = unsafe {
-            let (context, properties) = (context.raw(), properties.as_ptr());
-            let raw = driver.create("clImportMemoryARM", |api, status| match self.function {
-                Some(import) => Some(import(context, flags, properties, source, size, status)),
-                None => api.clImportMemoryARM(context, flags, properties, source, size, status),
+            let raw = driver.create("clImportMemoryARM", |_, status| {
+                Some(self.function?(context.raw(), access, properties, source, memory.size, status))
             });
-            Handle::new(driver, raw.map_err(|error| refusal(error, memory))?)
+            Handle::new(driver, raw.map_err(|error| explain_refusal(error, memory))?)
         };
-
-        let address = if memory.dma_buf.is_some() { ptr::null_mut() } else { source.cast() };
-        let import = Import {
-            takes_only_kernels: self.takes_only_kernels,
-            address: AtomicPtr::new(address),
-            end: End::of(&handle)?,
-        };
-        Ok(Resident::imported(context, handle, size, import))
+        let destroyed = DestroySignal::register(&handle)?;
+        Ok((handle, Import { flags, address: AtomicPtr::new(host_address), destroyed }))
     }
 }
 
+/// # Safety
+///
+/// `descriptor` is open.
+#[cfg(unix)]
+unsafe fn is_read_only(descriptor: c_int) -> bool {
+    use rustix::fs::{OFlags, fcntl_getfl};
+    // SAFETY: the terms are the caller's.
+    let descriptor = unsafe { std::os::fd::BorrowedFd::borrow_raw(descriptor) };
+    fcntl_getfl(descriptor).is_ok_and(|mode| mode & OFlags::RWMODE == OFlags::RDONLY)
+}
+
+#[cfg(not(unix))]
+unsafe fn is_read_only(_descriptor: c_int) -> bool {
+    false
+}
+
 /// Mali's kernel driver calls every refusal "out of memory", so the status says little.
-fn refusal(error: Error, memory: HostMemory) -> Error {
+fn explain_refusal(error: Error, memory: HostMemory) -> Error {
     let (Some(call), Some(code)) = (error.call(), error.code()) else { return error };
     let answer = match code.try_into() {
         Ok(0) | Err(_) => "a null handle and no error",
         Ok(status) => error_text(status),
     };
     let advice = match memory.dma_buf {
-        Some(_) => "the dma-buf must be open for writing, and from a heap that the GPU can reach",
-        None => &format!("it takes ordinary pages that no other import shares; {INSTEAD}"),
+        Some(_) => "the dma-buf must come from a heap or a device that the GPU can reach",
+        None => &format!("it takes ordinary pages that no other import shares; {HOST_ADVICE}"),
     };
     let message = format!("the driver answered with {answer}: {advice}");
     Error::new(ErrorKind::Driver, message).with_call(call, code)
@@ -188,12 +213,12 @@ fn version_of(extension: &str, list: &[u8]) -> Option<u32> {
     })
 }
 
-/// What is special about an imported buffer. It is dropped after the `cl_mem` is released.
+/// The state of an imported buffer. It is dropped after the `cl_mem` is released.
 pub(crate) struct Import {
-    pub(crate) takes_only_kernels: bool,
-    /// Null for a dma-buf, which the CPU may reach only inside its owner's bracket.
+    pub(crate) flags: BufferFlags,
+    /// Null for a dma-buf, which the CPU may use only through the buffer that maps it.
     address: AtomicPtr<u8>,
-    end: Arc<End>,
+    destroyed: Arc<DestroySignal>,
 }
 
 impl Import {
@@ -203,41 +228,59 @@ impl Import {
 }
 
 impl Drop for Import {
-    /// The owner frees the memory next, and a release only drops a count: the driver lets go of
-    /// the pages when it destroys the object. No work uses them, so the wait can be bounded.
+    /// The owner frees the memory next, and a release only drops a count: the driver unpins the
+    /// pages when it destroys the object. No work uses them, so the wait can be bounded.
     fn drop(&mut self) {
-        let End { reached, signal } = &*self.end;
-        let waited = signal.wait_timeout_while(lock(reached), PATIENCE, |reached| !*reached);
+        let DestroySignal { is_set, changed } = &*self.destroyed;
+        let waited = changed.wait_timeout_while(lock(is_set), DESTROY_TIMEOUT, |is_set| !*is_set);
         if waited.is_ok_and(|(_, waited)| waited.timed_out()) {
             tracing::warn!("something still retains the cl_mem of an import that was dropped");
         }
     }
 }
 
-/// Tells when the driver has destroyed a `cl_mem`.
+/// Set, on any thread, when the driver has destroyed a `cl_mem`.
 #[derive(Default)]
-struct End {
-    reached: Mutex<bool>,
-    signal: Condvar,
+struct DestroySignal {
+    is_set: Mutex<bool>,
+    changed: Condvar,
 }
 
-impl End {
-    fn of(memory: &Handle<ClMem>) -> Result<Arc<Self>> {
-        unsafe extern "C" fn reach(_: cl_mem, end: *mut c_void) {
-            // SAFETY: this is the count that `of` left for it, and the driver calls it once.
-            let end = unsafe { Arc::from_raw(end.cast_const().cast::<End>()) };
-            *lock(&end.reached) = true;
-            end.signal.notify_all();
+impl DestroySignal {
+    fn register(memory: &Handle<ClMem>) -> Result<Arc<Self>> {
+        unsafe extern "C" fn set(_: cl_mem, signal: *mut c_void) {
+            // SAFETY: this is the count that `register` made for it, and the driver calls it once.
+            let signal = unsafe { Arc::from_raw(signal.cast_const().cast::<DestroySignal>()) };
+            *lock(&signal.is_set) = true;
+            signal.changed.notify_all();
         }
 
-        let end = Arc::new(Self::default());
-        let count = Arc::into_raw(Arc::clone(&end));
+        let signal = Arc::new(Self::default());
+        let count = Arc::into_raw(Arc::clone(&signal));
         let (driver, data) = (memory.driver, count.cast_mut().cast());
         // SAFETY: the buffer is live. If the driver refuses the callback, its count is ours again.
         unsafe {
-            call!(driver, clSetMemObjectDestructorCallback(memory.raw(), Some(reach), data))
+            call!(driver, clSetMemObjectDestructorCallback(memory.raw(), Some(set), data))
                 .inspect_err(|_| Arc::decrement_strong_count(count))?;
         }
-        Ok(end)
+        Ok(signal)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use hal::Capabilities;
+
+    use super::{DMA_BUF_EXTENSION, EXTENSION, capabilities};
+
+    #[test]
+    fn the_bare_name_offers_both_types_only_if_no_type_is_named() {
+        let both = Capabilities::ATTACH_HOST | Capabilities::ATTACH_DMA_BUF;
+        assert_eq!(capabilities(&["cl_khr_icd", EXTENSION]), both);
+        assert_eq!(capabilities(&[EXTENSION, DMA_BUF_EXTENSION]), Capabilities::ATTACH_DMA_BUF);
+        assert!(
+            capabilities(&[EXTENSION, "cl_arm_import_memory_android_hardware_buffer"]).is_empty()
+        );
+        assert!(capabilities(&["cl_khr_icd"]).is_empty());
     }
 }

@@ -18,8 +18,11 @@
 //! }
 //! ```
 
+mod adopt;
 mod buffer;
+mod command;
 mod context;
+mod copy;
 mod device;
 mod discovery;
 mod driver;
@@ -27,8 +30,12 @@ mod event;
 mod handle;
 mod import;
 mod kernels;
+mod library;
 mod memcpy;
-mod route;
+mod memory;
+mod pinned;
+mod program;
+mod staging;
 
 use std::ffi::{OsStr, c_void};
 
@@ -37,7 +44,7 @@ use hal::{Allocator, DeviceInfo, Error, ErrorKind, Result};
 use crate::context::Context;
 use crate::device::Device;
 
-/// The devices of every platform, in the order of their ordinals. It makes no context.
+/// Lists the devices of every platform, in the order of their ordinals, without making a context.
 ///
 /// # Errors
 ///
@@ -50,7 +57,8 @@ pub fn devices() -> Result<Vec<DeviceInfo>> {
 ///
 /// # Errors
 ///
-/// [`ErrorKind::Unavailable`] if there is no such device.
+/// [`ErrorKind::Unavailable`] if there is no such device, or the driver's error if it cannot make
+/// the context.
 pub fn open(ordinal: usize) -> Result<Box<dyn Allocator>> {
     let adapters = discovery::adapters()?;
     let adapter = adapters.get(ordinal).ok_or_else(|| {
@@ -66,6 +74,7 @@ pub fn open(ordinal: usize) -> Result<Box<dyn Allocator>> {
 /// # Errors
 ///
 /// [`ErrorKind::InvalidArgument`] if a handle is null, or the device is not one of the context's.
+/// [`ErrorKind::Unsupported`] if the device is older than OpenCL 1.2.
 ///
 /// # Safety
 ///
@@ -80,13 +89,14 @@ pub unsafe fn from_context(
     Ok(Box::new(Device::new(context)))
 }
 
-/// The `cl_device_id` of `device`, or `None` if it is of another backend.
+/// Returns the `cl_device_id` of `device`, or `None` if it is of another backend.
 pub fn device_id(device: &dyn Allocator) -> Option<*mut c_void> {
     device.downcast_ref::<Device>().map(|device| device.context.adapter.device)
 }
 
-/// The name or path by which the OpenCL library was loaded. Code that shares handles must call the
-/// same library.
+/// Returns the name or path by which the OpenCL library was loaded.
+///
+/// Code that shares handles with memhal must call the same library.
 ///
 /// # Errors
 ///
@@ -95,9 +105,10 @@ pub fn library() -> Result<&'static OsStr> {
     Ok(discovery::driver()?.library)
 }
 
-/// Runs `calls`, which are your own OpenCL calls, while memhal's threads stay out of any driver that
-/// is not thread-safe. Only Oclgrind needs it. `calls` must not use memhal, or it may deadlock.
+/// Runs your own OpenCL `calls` while memhal's threads stay out of a driver that is not thread-safe.
+///
+/// Only Oclgrind needs it. `calls` must not use memhal, or it may deadlock.
 pub fn exclusively<R>(calls: impl FnOnce() -> R) -> R {
-    let _turn = driver::Turn::take();
+    let _driver_lock = driver::DriverLock::acquire();
     calls()
 }

@@ -12,12 +12,14 @@ use opencl3::context::Context;
 use opencl3::device::{CL_DEVICE_TYPE_ALL, Device, get_all_devices};
 use opencl3::error_codes::CL_OUT_OF_RESOURCES;
 use opencl3::event;
-use opencl3::memory::{Buffer, ClMem};
+use opencl3::memory::{self, Buffer, ClMem, Image};
 use opencl3::types::CL_BLOCKING;
 
-/// Runs `test` on each device, opened in a context that opencl3 made.
+/// Runs `test` on each device, opened in a context that opencl3 made. Having no driver is a
+/// failure in CI, and a skip elsewhere.
 fn on_each_device(test: impl Fn(&Context, Box<dyn Allocator>)) {
     if let Err(reason) = hal_opencl::devices() {
+        assert!(std::env::var_os("CI").is_none(), "CI must skip no test, and {reason}");
         // Past the harness, which hides what passing tests print.
         let name = std::thread::current().name().unwrap_or_default().to_owned();
         _ = writeln!(std::io::stderr(), "skipped {name}: {reason}");
@@ -79,6 +81,48 @@ fn foreign_objects_that_do_not_fit_are_refused() {
             let error = device.adopt_queue(queue.get()).err().unwrap();
             assert!(error.to_string().contains("out of order"), "{error}");
         }
+    });
+}
+
+#[test]
+fn an_image_is_refused() {
+    on_each_device(|context, device| unsafe {
+        let format = memory::cl_image_format {
+            image_channel_order: memory::CL_RGBA,
+            image_channel_data_type: memory::CL_UNORM_INT8,
+        };
+        let shape = memory::cl_image_desc {
+            image_type: memory::CL_MEM_OBJECT_IMAGE2D,
+            image_width: 16,
+            image_height: 16,
+            ..std::mem::zeroed()
+        };
+        // A device need not have images.
+        if !Device::new(context.default_device()).image_support().unwrap() {
+            return;
+        }
+        let image = Image::create(context, 0, &format, &shape, null_mut()).unwrap();
+        let handle = Native::Handle(image.get().expose_provenance());
+        let error = device.adopt(handle, 1024, Kind::Device).err().unwrap();
+        assert_eq!(error.kind(), ErrorKind::InvalidArgument);
+        assert!(error.to_string().contains("an image"), "{error}");
+    });
+}
+
+#[test]
+fn a_buffer_that_is_closed_to_the_host_is_copied_through_another() {
+    on_each_device(|context, device| unsafe {
+        let theirs = Buffer::<u8>::create(context, memory::CL_MEM_HOST_NO_ACCESS, 8, null_mut());
+        let theirs = theirs.unwrap();
+        let handle = Native::Handle(theirs.get().expose_provenance());
+        let buffer = device.adopt(handle, 8, Kind::Device).unwrap();
+        let queue = device.create_queue().unwrap();
+        let (mut bytes, mut read) = ([1u8, 2, 3, 4], [0u8; 3]);
+        let host = |bytes: &mut [u8]| Place::Host(NonNull::from(bytes).cast());
+        queue.copy(Place::Buffer(&*buffer, 2), host(&mut bytes), 4).unwrap();
+        queue.copy(host(&mut read), Place::Buffer(&*buffer, 3), 3).unwrap();
+        queue.synchronize().unwrap();
+        assert_eq!(read, [2, 3, 4]);
     });
 }
 

@@ -141,7 +141,7 @@ pub(crate) unsafe extern "C" fn create_part(
         pointer(status.as_mut(), || {
             let whole = Buffer::find(parent)?;
             require(!whole.is_part, CL_INVALID_MEM_OBJECT)?;
-            let banned = whole.storage.import.is_some() && Profile::get() == Profile::Of2019;
+            let banned = whole.storage.import.is_some() && Profile::get().is_old();
             require(!banned, CL_INVALID_OPERATION)?;
             let part = region.cast::<cl_buffer_region>().as_ref().ok_or(CL_INVALID_VALUE)?;
             require(part.size > 0, CL_INVALID_BUFFER_SIZE)?;

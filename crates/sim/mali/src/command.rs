@@ -8,13 +8,13 @@ use std::sync::{Arc, Mutex};
 use opencl_sys::*;
 
 use crate::buffer::{Buffer, Storage};
-use crate::config::Profile;
+use crate::config::{Fault, Profile};
 use crate::import::Import;
 use crate::layer::{Result, below, check, lock, require, violation};
 
 pub(crate) static TRANSFERS: AtomicU64 = AtomicU64::new(0);
 
-/// Whether the `lost-device` fault has struck.
+/// Whether the `lost-device` or the `unresponsive` fault has struck.
 pub(crate) static IS_LOST: AtomicBool = AtomicBool::new(false);
 
 /// Events that report a failure in place of completion. They are retained, so never reused.
@@ -150,6 +150,31 @@ fn failure(event: cl_event) -> Option<cl_int> {
     lock(&FAILED).iter().find(|&&(failed, _)| failed == event as usize).map(|&(_, status)| status)
 }
 
+fn is_unresponsive() -> bool {
+    Fault::Unresponsive.is_on() && IS_LOST.load(SeqCst)
+}
+
+pub(crate) unsafe extern "C" fn marker(
+    queue: cl_command_queue,
+    count: cl_uint,
+    after: *const cl_event,
+    event: *mut cl_event,
+) -> cl_int {
+    if IS_LOST.load(SeqCst) {
+        return CL_INVALID_COMMAND_QUEUE;
+    }
+    // SAFETY: the arguments are the application's.
+    unsafe { below!(clEnqueueMarkerWithWaitList(queue, count, after, event)) }
+}
+
+pub(crate) unsafe extern "C" fn finish(queue: cl_command_queue) -> cl_int {
+    if IS_LOST.load(SeqCst) {
+        return CL_INVALID_COMMAND_QUEUE;
+    }
+    // SAFETY: the argument is the application's.
+    unsafe { below!(clFinish(queue)) }
+}
+
 pub(crate) unsafe extern "C" fn event_info(
     event: cl_event,
     name: cl_event_info,
@@ -157,6 +182,9 @@ pub(crate) unsafe extern "C" fn event_info(
     value: *mut c_void,
     needed: *mut usize,
 ) -> cl_int {
+    if is_unresponsive() {
+        return CL_OUT_OF_RESOURCES;
+    }
     // SAFETY: the arguments are the application's, and the answer to this query is a `cl_int`.
     unsafe {
         let status = below!(clGetEventInfo(event, name, room, value, needed));
@@ -171,6 +199,9 @@ pub(crate) unsafe extern "C" fn event_info(
 }
 
 pub(crate) unsafe extern "C" fn wait(count: cl_uint, events: *const cl_event) -> cl_int {
+    if is_unresponsive() {
+        return CL_OUT_OF_RESOURCES;
+    }
     // SAFETY: the arguments are the application's, and the list is read only once it is accepted.
     unsafe {
         match below!(clWaitForEvents(count, events)) {

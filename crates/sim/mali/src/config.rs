@@ -6,6 +6,7 @@ use crate::layer::violation;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Profile {
+    Bare,
     Of2019,
     Version1_0,
     Version1_1,
@@ -19,6 +20,7 @@ pub(crate) enum Fault {
     LateAllocation,
     FailedCopy,
     LostDevice,
+    Unresponsive,
     SlowRelease,
 }
 
@@ -28,10 +30,15 @@ impl Profile {
             use Profile::*;
             choose(
                 crate::PROFILE,
-                &[("2019", Of2019), ("1.0.0", Version1_0), ("1.1.0", Version1_1)],
+                &[("bare", Bare), ("2019", Of2019), ("1.0.0", Version1_0), ("1.1.0", Version1_1)],
             )
         });
         CHOSEN.unwrap_or(Self::Version1_0)
+    }
+
+    /// Whether it is from before sub-buffers of imports and the consistency key.
+    pub(crate) fn is_old(self) -> bool {
+        matches!(self, Self::Bare | Self::Of2019)
     }
 }
 
@@ -45,6 +52,7 @@ impl Fault {
                 ("late-allocation", Fault::LateAllocation),
                 ("failed-copy", Fault::FailedCopy),
                 ("lost-device", Fault::LostDevice),
+                ("unresponsive", Fault::Unresponsive),
                 ("slow-release", Fault::SlowRelease),
             ];
             choose(crate::FAULT, &faults)

@@ -8,7 +8,7 @@ use opencl_sys::*;
 
 use crate::config::{Fault, Profile};
 use crate::layer::{answer, below};
-use crate::{command, import};
+use crate::{command, import, transfer};
 
 pub(crate) const CACHE_LINE: usize = 64;
 pub(crate) const BASE_ALIGNMENT: usize = 128;
@@ -64,6 +64,7 @@ pub(crate) unsafe extern "C" fn device_info(
     needed: *mut usize,
 ) -> cl_int {
     let (product, release, version, import_version) = match Profile::get() {
+        Profile::Bare => ("Mali-G72", "r10p0", "2.0", None),
         Profile::Of2019 => ("Mali-G76", "r20p0", "2.0", None),
         Profile::Version1_0 => ("Mali-G610", "import 1.0.0", "3.0", Some(0x40_0000)),
         Profile::Version1_1 => ("Mali", "import 1.1.0", "3.0", Some(0x40_1000)),
@@ -72,6 +73,7 @@ pub(crate) unsafe extern "C" fn device_info(
         CL_DEVICE_NAME => text(&format!("{product} (simulated)")),
         CL_DRIVER_VERSION => text(release),
         CL_DEVICE_VERSION => text(&format!("OpenCL {version} {release}")),
+        CL_DEVICE_EXTENSIONS if Profile::get() == Profile::Bare => text(&EXTENSIONS[..3].join(" ")),
         CL_DEVICE_EXTENSIONS => text(&EXTENSIONS.join(" ")),
         CL_DEVICE_EXTENSIONS_WITH_VERSION => match import_version {
             Some(version) => EXTENSIONS.iter().flat_map(|name| versioned(name, version)).collect(),
@@ -87,6 +89,7 @@ pub(crate) unsafe extern "C" fn device_info(
         CL_DEVICE_GLOBAL_MEM_SIZE => (MAX_ALLOCATION as u64 * 4).to_ne_bytes().into(),
         crate::IMPORTS_MADE => import::MADE.load(SeqCst).to_ne_bytes().into(),
         crate::IMPORTS_ALIVE => import::ALIVE.load(SeqCst).to_ne_bytes().into(),
+        crate::NON_BLOCKING_TRANSFERS => transfer::NON_BLOCKING.load(SeqCst).to_ne_bytes().into(),
         crate::TRANSFERS => command::TRANSFERS.load(SeqCst).to_ne_bytes().into(),
         // SAFETY: the arguments are the application's.
         _ => return unsafe { below!(clGetDeviceInfo(device, name, room, value, needed)) },

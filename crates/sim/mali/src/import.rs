@@ -137,7 +137,7 @@ unsafe fn is_dma_buf(mut list: *const isize) -> Result<bool> {
             (CL_IMPORT_TYPE_ARM, CL_IMPORT_TYPE_DMA_BUF_ARM) => is_dma_buf = true,
             (CL_IMPORT_TYPE_ARM, CL_IMPORT_TYPE_HOST_ARM) | (CL_IMPORT_TYPE_PROTECTED_ARM, 0) => {}
             (CL_IMPORT_DMA_BUF_DATA_CONSISTENCY_WITH_HOST_ARM, 0 | 1)
-                if Profile::get() != Profile::Of2019 => {}
+                if !Profile::get().is_old() => {}
             _ => return Err(CL_INVALID_PROPERTY),
         }
         keys.push(key);

@@ -160,6 +160,8 @@ unsafe extern "C" fn clInitLayer(
         clCreateKernel: Some(kernel::create),
         clSetKernelArg: Some(kernel::set_argument),
         clEnqueueNDRangeKernel: Some(kernel::launch),
+        clEnqueueMarkerWithWaitList: Some(command::marker),
+        clFinish: Some(command::finish),
         clGetEventInfo: Some(command::event_info),
         clWaitForEvents: Some(command::wait),
         ..below

@@ -27,10 +27,11 @@ mod map;
 mod pages;
 mod transfer;
 
-/// The variable that chooses the driver: `2019`, `1.0.0` (the default) or `1.1.0`.
+/// The variable that chooses the driver: `bare`, `2019`, `1.0.0` (the default) or `1.1.0`.
 ///
 /// The last two are versions of the extension, and 1.1.0 lifts the ban on commands. The driver of
 /// 2019 also refuses sub-buffers of imports, the consistency key, and the query for versions.
+/// `bare` is the same, and lists `cl_arm_import_memory` without the strings that name its types.
 pub const PROFILE: &str = "SIM_MALI_PROFILE";
 
 /// The variable that chooses a fault.
@@ -42,7 +43,8 @@ pub const PROFILE: &str = "SIM_MALI_PROFILE";
 /// | `no-function` | The extension is listed, and its function is missing |
 /// | `late-allocation` | A buffer of 1 MiB or more is created, and fails at each use |
 /// | `failed-copy` | The first `clEnqueueCopyBuffer` is accepted and fails; later commands run |
-/// | `lost-device` | The first `clEnqueueCopyBuffer` loses the device: later transfers and releases of buffers fail |
+/// | `lost-device` | The first `clEnqueueCopyBuffer` loses the device: later commands, `clFinish` and releases of buffers fail |
+/// | `unresponsive` | The same, and no event can be queried or waited for either |
 /// | `slow-release` | An import is destroyed 100 ms after it is released |
 pub const FAULT: &str = "SIM_MALI_FAULT";
 
@@ -54,3 +56,7 @@ pub const IMPORTS_ALIVE: u32 = 0x7F01;
 
 /// A `clGetDeviceInfo` query for the number of reads, writes, copies, fills and maps, as a `u64`.
 pub const TRANSFERS: u32 = 0x7F02;
+
+/// A `clGetDeviceInfo` query for the number of reads and writes that did not block, as a `u64`. The
+/// driver may use their host memory at any later time.
+pub const NON_BLOCKING_TRANSFERS: u32 = 0x7F03;

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
 use opencl_sys::*;
 
@@ -11,6 +11,8 @@ use crate::command::{Command, IS_LOST, Use, enqueue};
 use crate::config::Fault;
 use crate::layer::{Result, require, status};
 use crate::pages::overlap;
+
+pub(crate) static NON_BLOCKING: AtomicU64 = AtomicU64::new(0);
 
 /// Defines an enqueue function whose `$check` gives the buffers that it uses, and then passes it on.
 macro_rules! transfer {
@@ -42,11 +44,17 @@ fn injected_failure(function: &str) -> Option<cl_int> {
     if function != "clEnqueueCopyBuffer" || SPENT.swap(true, SeqCst) {
         return None;
     }
-    if Fault::LostDevice.is_on() {
+    if Fault::LostDevice.is_on() || Fault::Unresponsive.is_on() {
         IS_LOST.store(true, SeqCst);
         return Some(CL_DEVICE_NOT_AVAILABLE);
     }
     Fault::FailedCopy.is_on().then_some(CL_OUT_OF_RESOURCES)
+}
+
+fn count_unless(blocking: cl_bool) {
+    if blocking == CL_FALSE {
+        NON_BLOCKING.fetch_add(1, SeqCst);
+    }
 }
 
 /// The buffer, if it has some bytes at `offset`.
@@ -75,12 +83,14 @@ unsafe fn pitches(extent: *const usize, row: usize, slice: usize) -> Result<(usi
 transfer!(read = clEnqueueReadBuffer(
     buffer: cl_mem, blocking: cl_bool, offset: usize, size: usize, host: *mut c_void
 ) {
+    count_unless(blocking);
     [(flat(buffer, offset, size)?, Use::Read)]
 });
 
 transfer!(write = clEnqueueWriteBuffer(
     buffer: cl_mem, blocking: cl_bool, offset: usize, size: usize, host: *const c_void
 ) {
+    count_unless(blocking);
     [(flat(buffer, offset, size)?, Use::Write)]
 });
 
@@ -106,6 +116,7 @@ transfer!(read_rect = clEnqueueReadBufferRect(
     extent: *const usize, row: usize, slice: usize, host_row: usize, host_slice: usize,
     host: *mut c_void
 ) {
+    count_unless(blocking);
     pitches(extent, row, slice).and(pitches(extent, host_row, host_slice))?;
     [(Buffer::find(buffer)?, Use::Read)]
 });
@@ -115,6 +126,7 @@ transfer!(write_rect = clEnqueueWriteBufferRect(
     extent: *const usize, row: usize, slice: usize, host_row: usize, host_slice: usize,
     host: *const c_void
 ) {
+    count_unless(blocking);
     pitches(extent, row, slice).and(pitches(extent, host_row, host_slice))?;
     [(Buffer::find(buffer)?, Use::Write)]
 });

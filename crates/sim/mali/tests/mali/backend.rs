@@ -2,7 +2,9 @@
 
 use std::ptr::NonNull;
 
-use hal::{Allocator, Buffer, ErrorKind, HostMemory, Kind, Place, Request, Rows, Timing};
+use hal::{
+    Allocator, Buffer, ErrorKind, HostMemory, Kind, Memcpy, Piece, Place, Request, Rows, Timing,
+};
 
 use crate::rig::{PROFILES, Rig, count, page_size, pages, random};
 
@@ -36,6 +38,88 @@ fn a_failed_command_shows_in_later_events_and_in_queues_that_wait_for_them() {
             queue.record(Timing::Untimed).unwrap().synchronize().unwrap();
         }
         assert!(after.is_complete().is_err());
+    });
+}
+
+/// Queues the copy at which the simulator loses the device.
+fn lose(device: &dyn Allocator, queue: &dyn Memcpy) {
+    let (a, b) = (allocate(device, 64), allocate(device, 64));
+    unsafe { queue.copy(Place::Buffer(&*a, 0), Place::Buffer(&*b, 0), 64) }.unwrap();
+}
+
+#[test]
+fn a_lost_queue_whose_commands_have_all_ended_is_idle_once_the_failure_is_reported() {
+    Rig::faulty("lost-device").run(|| {
+        let device = open();
+        let (queue, shared) = (device.create_queue().unwrap(), device.create_queue().unwrap());
+        // Whoever has the handle may have queued work that the backend cannot see.
+        shared.native();
+        lose(&*device, &*queue);
+        assert_eq!(queue.synchronize().unwrap_err().call(), Some("clEnqueueCopyBuffer"));
+        for _ in 0..2 {
+            queue.synchronize().unwrap();
+            assert_eq!(shared.synchronize().unwrap_err().kind(), ErrorKind::DeviceLost);
+        }
+    });
+}
+
+#[test]
+fn a_queue_whose_driver_confirms_nothing_is_never_called_idle() {
+    Rig::faulty("unresponsive").run(|| {
+        let device = open();
+        let queue = device.create_queue().unwrap();
+        lose(&*device, &*queue);
+        for _ in 0..3 {
+            queue.synchronize().unwrap_err();
+        }
+    });
+}
+
+#[test]
+fn the_driver_has_finished_with_borrowed_memory_when_a_copy_returns() {
+    Rig::mali("1.0.0").run(|| unsafe {
+        let device = open();
+        assert!(device.accepts_borrowed_memory());
+        let (buffer, queue) = (allocate(&*device, 4000), device.create_queue().unwrap());
+        let rows = Rows { width: 100, height: 40, dst_pitch: 100, src_pitch: 100 };
+        let pieces = |len| {
+            Vec::from_iter((0..4000).step_by(len).map(|at| Piece {
+                dst: 4000 - len - at,
+                src: at,
+                len,
+            }))
+        };
+        type Copy<'a> = &'a dyn Fn(Place<'_>, Place<'_>) -> hal::Result<()>;
+        let copies: [Copy<'_>; 4] = [
+            &|dst, src| queue.copy(dst, src, 4000),
+            &|dst, src| queue.copy_rows(dst, src, rows),
+            &|dst, src| queue.copy_pieces(dst, src, &pieces(2000)),
+            &|dst, src| queue.copy_pieces(dst, src, &pieces(40)),
+        ];
+        let before = count(sim_mali::NON_BLOCKING_TRANSFERS);
+        for copy in copies {
+            let (mut bytes, mut back) = (random(4000), vec![0_u8; 4000]);
+            let host = |bytes: &mut [u8]| Place::Host(NonNull::from(bytes).cast());
+            copy(Place::Buffer(&*buffer, 0), host(&mut bytes)).unwrap();
+            copy(host(&mut back), Place::Buffer(&*buffer, 0)).unwrap();
+            assert_eq!(count(sim_mali::NON_BLOCKING_TRANSFERS), before);
+            assert_eq!(back, bytes);
+        }
+    });
+}
+
+#[test]
+fn a_staged_read_that_fails_hands_out_no_byte_of_its_staging_buffer() {
+    Rig::faulty("failed-copy").run(|| unsafe {
+        let device = open();
+        let (buffer, queue) = (allocate(&*device, 64), device.create_queue().unwrap());
+        let pieces = Vec::from_iter((0..64).map(|at| Piece { dst: at, src: at, len: 1 }));
+        let mut bytes = [7_u8; 64];
+        let host = Place::Host(NonNull::from(&mut bytes).cast());
+        queue.copy_pieces(host, Place::Buffer(&*buffer, 0), &pieces).unwrap_err();
+        assert_eq!(queue.synchronize().unwrap_err().call(), Some("clEnqueueCopyBuffer"));
+        queue.synchronize().unwrap();
+        assert_eq!(bytes, [7; 64]);
     });
 }
 

@@ -88,3 +88,25 @@ fn malis_own_library_is_found_behind_a_stub() {
         assert_eq!(hal_opencl::devices().unwrap().len(), 1);
     });
 }
+
+#[test]
+fn a_library_that_hands_out_its_functions_as_a_pixels_does_is_loaded() {
+    const SOURCE: &str = "#include <dlfcn.h>
+        static void *loader;
+        void enableOpenCL(void) { loader = dlopen(\"libOpenCL.so.1\", RTLD_NOW); }
+        void *loadOpenCLPointer(const char *name) { return loader ? dlsym(loader, name) : 0; }";
+    let library = rig::scratch().join("libOpenCL-pixel.so");
+    if !rig::is_child() {
+        let source = library.with_extension("c");
+        std::fs::write(&source, SOURCE).unwrap();
+        let mut compiler = std::process::Command::new("cc");
+        compiler.args(["-shared", "-fPIC", "-o"]).args([&library, &source]);
+        assert!(compiler.status().unwrap().success());
+    }
+    Rig::mali("1.0.0").with("MEMHAL_OPENCL_LIBRARY", &library).run(|| {
+        let device = memhal::Device::open("opencl").unwrap();
+        assert_eq!(hal_opencl::library().unwrap(), library);
+        assert_eq!(device.upload(&[7u8]).unwrap().to_vec().unwrap(), [7]);
+        device.alloc::<u8>(64, memhal::Kind::Host).unwrap().attach(&device).unwrap();
+    });
+}

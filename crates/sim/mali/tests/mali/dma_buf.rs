@@ -10,17 +10,17 @@ use opencl_sys::CL_INVALID_BUFFER_SIZE;
 
 use crate::kernel::{Invert, inverted};
 use crate::layer::{DMA_BUF, Raw};
-use crate::rig::{Rig, count, page_size, random};
+use crate::rig::{Rig, count, page_size, random, warnings};
 
 /// An NV12 frame of 48 by 20, small enough for a simulator in an emulator.
-const FRAME: usize = 48 * 20 * 3 / 2;
+pub(crate) const FRAME: usize = 48 * 20 * 3 / 2;
 
-fn share(frame: &Mem<u8>) -> OwnedFd {
+pub(crate) fn share(frame: &Mem<u8>) -> OwnedFd {
     unsafe { frame.dma_buf_fd() }.unwrap().try_clone_to_owned().unwrap()
 }
 
 /// Lends `access` a mapping of its own, as a camera's driver has.
-fn outside<R>(descriptor: &OwnedFd, access: impl FnOnce(&mut [u8]) -> R) -> R {
+pub(crate) fn outside<R>(descriptor: &OwnedFd, access: impl FnOnce(&mut [u8]) -> R) -> R {
     const SYNC: libc::Ioctl = 0x4008_6200;
     const START: u64 = 3;
     const END: u64 = 7;
@@ -105,7 +105,7 @@ fn what_the_device_and_the_cpu_write_to_an_imported_dma_buf_is_seen_outside() {
         expected[3..40].fill(7);
         expected[100..103].copy_from_slice(&[1, 2, 3]);
 
-        frame.release_external().unwrap();
+        assert_eq!(warnings(|| frame.release_external().unwrap()), [""; 0]);
         assert_eq!(outside(&share(&frame), |frame| frame.to_vec()), expected);
         assert_eq!(on_device.to_vec().unwrap(), expected);
     });

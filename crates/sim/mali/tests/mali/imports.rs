@@ -5,7 +5,7 @@ use memhal::host::{Placement, Protection};
 use memhal::{Access, Attached, Device, ErrorKind, Kind, Mem, Piece, Rows, Stream};
 
 use crate::kernel::{Gate, Invert, inverted};
-use crate::rig::{PROFILES, Rig, count, page_size, random};
+use crate::rig::{PROFILES, Rig, cl_device, count, page_size, random, warnings};
 
 fn open() -> (Device, Stream) {
     let device = Device::open("opencl").unwrap();
@@ -237,5 +237,35 @@ fn import_or_copy_imports_when_it_can() {
         let mut mem = holding(&device, Kind::Host, &random(256));
         assert!(matches!(mem.attach_or_copy(&device).unwrap(), Attached::InPlace));
         assert_eq!(count(sim_mali::IMPORTS_MADE), 1);
+    });
+}
+
+#[test]
+fn a_driver_that_lists_only_the_bare_extension_imports() {
+    Rig::mali("bare").run(|| {
+        let extensions = opencl3::device::Device::new(cl_device()).extensions().unwrap();
+        assert!(extensions.ends_with("cl_arm_import_memory"), "{extensions}");
+        let ((device, stream), bytes) = (open(), random(5000));
+        let (src, mut dst) = (import(&device, &bytes), import(&device, &[0; 5000]));
+        Invert::new(&device).launch(&stream, &mut dst, &src).unwrap();
+        assert_eq!(dst.read().unwrap(), inverted(&bytes));
+    });
+}
+
+#[test]
+fn releasing_imported_host_memory_warns_once_and_points_to_dma_bufs() {
+    Rig::mali("1.0.0").run(|| {
+        let (device, _) = open();
+        let mut frame = holding(&device, Kind::Host, &[0; 64]);
+        let lend_twice = |frame: &mut Mem<u8>| {
+            for _ in 0..2 {
+                frame.release_external().unwrap();
+                frame.acquire_external().unwrap();
+            }
+        };
+        assert_eq!(warnings(|| lend_twice(&mut frame)), [""; 0]);
+        frame.attach(&device).unwrap();
+        let said = warnings(|| lend_twice(&mut frame));
+        assert!(said.len() == 1 && said[0].contains("share a dma-buf"), "{said:?}");
     });
 }

@@ -19,7 +19,7 @@ pub(crate) const DMA_BUF: [isize; 3] = [CL_IMPORT_TYPE_ARM, CL_IMPORT_TYPE_DMA_B
 
 /// The simulated device, through plain OpenCL.
 pub(crate) struct Raw {
-    context: Context,
+    pub(crate) context: Context,
     queue: CommandQueue,
 }
 
@@ -54,7 +54,7 @@ impl Raw {
         self.import_as(CL_MEM_READ_WRITE, &[0], memory.cast(), size)
     }
 
-    fn buffer(&self, flags: cl_mem_flags, host: *mut u8) -> Buffer<u8> {
+    pub(crate) fn buffer(&self, flags: cl_mem_flags, host: *mut u8) -> Buffer<u8> {
         unsafe { Buffer::create(&self.context, flags, 256, host.cast()) }.unwrap()
     }
 

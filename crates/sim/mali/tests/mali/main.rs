@@ -4,7 +4,10 @@
 #![allow(clippy::undocumented_unsafe_blocks, reason = "tests pass their own live objects")]
 #![allow(clippy::unwrap_used, clippy::panic, reason = "helpers of tests fail as tests do")]
 
+mod adopted;
 mod backend;
+#[cfg(target_pointer_width = "64")]
+mod camera;
 mod devices;
 mod discovery;
 mod dma_buf;

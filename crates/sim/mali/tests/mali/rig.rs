@@ -6,6 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::ptr::{NonNull, null_mut};
+use std::sync::mpsc::{Sender, channel};
 
 use opencl3::device::{CL_DEVICE_TYPE_ALL, get_all_devices, get_device_data};
 use opencl3::types::cl_device_id;
@@ -29,6 +30,11 @@ pub(crate) fn scratch() -> PathBuf {
     folder
 }
 
+/// Whether this is the process that runs a test's body.
+pub(crate) fn is_child() -> bool {
+    std::env::var_os(CHILD).is_some()
+}
+
 fn driver() -> PathBuf {
     std::env::var_os(OTHER_DRIVER).map_or_else(|| POCL.into(), PathBuf::from)
 }
@@ -38,7 +44,9 @@ fn test_name() -> String {
 }
 
 /// Says that a test did not run. It goes past the harness, which hides what passing tests print.
+/// In CI, where every tool is installed, the test fails instead.
 pub(crate) fn skip(reason: &str) {
+    assert!(std::env::var_os("CI").is_none(), "CI must skip no test, and {reason}");
     _ = writeln!(std::io::stderr(), "skipped {}: {reason}", test_name());
 }
 
@@ -93,7 +101,7 @@ impl Rig {
     }
 
     fn spawn(mut self, test: impl FnOnce()) -> Option<Output> {
-        if std::env::var_os(CHILD).is_some() {
+        if is_child() {
             // A test may have several rigs, and the child is that of one.
             let mine = |(name, value): (&OsStr, Option<&OsStr>)| {
                 std::env::var_os(name).as_deref() == value
@@ -155,4 +163,34 @@ pub(crate) fn pages(count: usize) -> NonNull<u8> {
     let address = unsafe { libc::mmap(null_mut(), count * page_size(), access, flags, -1, 0) };
     assert_ne!(address, libc::MAP_FAILED);
     NonNull::new(address.cast()).unwrap()
+}
+
+/// The warnings that `body` logs on this thread.
+pub(crate) fn warnings(body: impl FnOnce()) -> Vec<String> {
+    use tracing::span::{Attributes, Id, Record};
+
+    struct Collector(Sender<String>);
+
+    impl tracing::Subscriber for Collector {
+        fn enabled(&self, metadata: &tracing::Metadata<'_>) -> bool {
+            *metadata.level() == tracing::Level::WARN
+        }
+
+        fn event(&self, event: &tracing::Event<'_>) {
+            self.0.send(format!("{event:?}")).unwrap();
+        }
+
+        fn new_span(&self, _: &Attributes<'_>) -> Id {
+            Id::from_u64(1)
+        }
+
+        fn record(&self, _: &Id, _: &Record<'_>) {}
+        fn record_follows_from(&self, _: &Id, _: &Id) {}
+        fn enter(&self, _: &Id) {}
+        fn exit(&self, _: &Id) {}
+    }
+
+    let (sender, receiver) = channel();
+    tracing::subscriber::with_default(Collector(sender), body);
+    receiver.try_iter().collect()
 }
