@@ -262,7 +262,7 @@ fn an_idle_slab_gives_way_to_a_request_for_the_whole_device() {
         let device = sim.open(0)?;
         let total = device.info().total_memory.unwrap();
         drop(device.upload(&[1u8])?);
-        assert!(device.available_memory()? < total, "the pool kept nothing");
+        assert!(device.stats(Kind::Device)?.reserved_bytes > 0, "the pool kept nothing");
         assert_eq!(device.alloc::<u8>(total, Kind::Device)?.len(), total);
         Ok(())
     })
