@@ -16,6 +16,7 @@ bitflags::bitflags! {
         const INDIVISIBLE = 1 << 1;
         /// The CPU reaches it only between [`Buffer::begin_cpu_access`] and
         /// [`Buffer::end_cpu_access`]. It is treated as indivisible too.
+        #[doc(alias = "map", alias = "unmap")]
         const BRACKETED = 1 << 2;
         /// Dropping it never waits for a device, so it needs no thread of its own.
         const QUICK_FREE = 1 << 3;
@@ -103,19 +104,29 @@ pub unsafe trait Buffer: Any + Send + Sync {
     ///
     /// While it is open for reading, queues may still read the buffer. It waits for no other work.
     ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the buffer is not bracketed. Also if the driver
+    /// cannot map it.
+    ///
     /// # Safety
     ///
     /// No bracket is open, and no queued work conflicts with `access` until this one ends.
+    #[doc(alias = "map")]
     unsafe fn begin_cpu_access(&self, _access: Access) -> Result<NonNull<u8>> {
         Err(Error::unsupported("this buffer has no CPU bracket"))
     }
 
-    /// Takes the buffer back from the CPU. On return any queue may use it; on an error the bracket
-    /// is still open.
+    /// Takes the buffer back from the CPU. On return any queue may use it.
+    ///
+    /// # Errors
+    ///
+    /// If the driver cannot unmap the buffer. The bracket is then still open.
     ///
     /// # Safety
     ///
     /// A bracket is open for `access`, and its address is not used again.
+    #[doc(alias = "unmap")]
     unsafe fn end_cpu_access(&self, _access: Access) -> Result<()> {
         Ok(())
     }
@@ -144,6 +155,11 @@ pub unsafe trait Buffer: Any + Send + Sync {
 
     /// Advises the driver on part of a managed buffer.
     ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the buffer is not managed memory, or the driver
+    /// does not take this advice.
+    ///
     /// # Safety
     ///
     /// `range` is within the buffer.
@@ -152,7 +168,13 @@ pub unsafe trait Buffer: Any + Send + Sync {
     }
 
     /// Puts memory behind part of a reserved range, for this device and for its peers, present and
-    /// future. On an error none of `range` is committed.
+    /// future.
+    ///
+    /// # Errors
+    ///
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the device is full, and
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the buffer is not a reserved range. After an
+    /// error none of `range` is committed.
     ///
     /// # Safety
     ///
@@ -162,8 +184,12 @@ pub unsafe trait Buffer: Any + Send + Sync {
         Err(Error::unsupported("this buffer is not a reserved range"))
     }
 
-    /// Gives back the memory behind part of a reserved range. It may block. On an error all of
-    /// `range` is still committed.
+    /// Gives back the memory behind part of a reserved range. It may block.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the buffer is not a reserved range. After any
+    /// error all of `range` is still committed.
     ///
     /// # Safety
     ///
