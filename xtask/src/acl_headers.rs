@@ -17,6 +17,9 @@ const SOURCES: [(&str, &str); 2] =
     [("the binding", "crates/hal-ascend/src/driver"), ("the simulator", "crates/sim/acl/src")];
 /// The headers make each a `void *`, so that two swapped arguments would pass unnoticed.
 const HANDLES: [&str; 3] = ["aclrtContext", "aclrtStream", "aclrtEvent"];
+/// Functions that are newer than the wheel's headers. They are checked only against headers that
+/// have them.
+const NEWER: [&str; 1] = ["aclrtExceptionInfoCallbackRegister"];
 /// Mistakes that the check must catch, or it proves nothing.
 const CONTROLS: [&str; 3] = [
     "fn aclrtStreamWaitEvent(event: aclrtEvent, stream: aclrtStream)",
@@ -36,9 +39,14 @@ pub(crate) fn run(project: &Project, args: &Args) -> Result<()> {
         Some(include) => std::path::absolute(include)?,
         None => download(project)?,
     };
+    let header = project.sh.read_file(include.join("acl/acl_rt.h"))?;
     for (name, folder) in SOURCES {
         let files = project.sh.read_dir(folder)?.into_iter().map(|file| project.sh.read_file(file));
-        let assertions = assertions(&files.collect::<Result<String, _>>()?)?;
+        let mut assertions = assertions(&files.collect::<Result<String, _>>()?)?;
+        for function in NEWER.into_iter().filter(|&function| !header.contains(function)) {
+            println!("{name}: these headers are too old to check {function}");
+            assertions.retain(|assertion| !assertion.contains(function));
+        }
         ensure!(!assertions.is_empty(), "{folder} declares nothing of ACL's");
         if let Some(complaints) = compile(project, &include, &assertions)? {
             bail!("{name} disagrees with the headers:\n{complaints}");
@@ -125,8 +133,10 @@ fn assertions(rust: &str) -> Result<Vec<String>> {
 
 /// The two sides of `name = value;`.
 fn definition(item: &str) -> Result<(&str, &str)> {
-    let definition = item.split(';').next().and_then(|definition| definition.split_once(" = "));
-    definition.with_context(|| format!("cannot read `{item:.60}`"))
+    let definition = item.split(';').next().and_then(|definition| definition.split_once('='));
+    definition
+        .map(|(name, value)| (name.trim(), value.trim()))
+        .with_context(|| format!("cannot read `{item:.60}`"))
 }
 
 /// The first list of parameters in `item`, in C, and what follows it. The simulator's own first

@@ -8,9 +8,7 @@ use crate::chip::{ALIGNMENT, PADDING};
 use crate::context::Context;
 use crate::driver::Handle;
 use crate::driver::sys::*;
-
-/// Registered memory starts on a multiple of this, whatever the system's page size.
-const REGISTER_ALIGNMENT: usize = 4096;
+use crate::registration::{Claim, page_size};
 
 /// What a buffer is to ACL's copy calls.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -42,6 +40,8 @@ pub(crate) struct Buffer {
     is_cpu_visible: bool,
     is_registered: bool,
     allocation: Allocation,
+    /// It goes after the registration has ended.
+    _claim: Option<Claim>,
 }
 
 impl Buffer {
@@ -56,6 +56,7 @@ impl Buffer {
             is_cpu_visible: !on_device,
             is_registered: false,
             allocation: Allocation::Borrowed,
+            _claim: None,
         }
     }
 
@@ -84,10 +85,11 @@ impl Buffer {
             buffer.is_cpu_visible = true;
             return Ok(buffer);
         }
+        let page = page_size();
         let span = size.checked_add(2 * PADDING);
-        let span = span.and_then(|span| span.checked_next_multiple_of(REGISTER_ALIGNMENT));
+        let span = span.and_then(|span| span.checked_next_multiple_of(page));
         let span = span.ok_or_else(|| overflow(size))?;
-        let mut buffer = Self::host(context, size, span, REGISTER_ALIGNMENT)?;
+        let mut buffer = Self::host(context, size, span, page)?;
         // SAFETY: the buffer owns those bytes, and unregisters them before it frees them.
         unsafe { buffer.register(span) }?;
         Ok(buffer)
@@ -103,13 +105,8 @@ impl Buffer {
         start: NonNull<u8>,
         size: usize,
     ) -> Result<Self> {
-        if !start.addr().get().is_multiple_of(REGISTER_ALIGNMENT) {
-            return Err(Error::invalid(format!(
-                "ACL registers only memory that starts on a multiple of {REGISTER_ALIGNMENT}, and \
-                 {start:p} does not; allocate with Kind::Mapped instead"
-            )));
-        }
         let mut buffer = Self::new(context, Space::Pageable, Handle(start.as_ptr().cast()), size);
+        buffer._claim = Some(Claim::new(start)?);
         let acl = context.driver;
         // SAFETY: the caller's terms.
         unsafe {
@@ -186,7 +183,7 @@ unsafe impl hal::Buffer for Buffer {
     }
 
     fn host_address(&self) -> Option<NonNull<u8>> {
-        NonNull::new(self.start.0.cast()).filter(|_| self.is_cpu_visible)
+        if self.is_cpu_visible { NonNull::new(self.start.0.cast()) } else { None }
     }
 
     fn native(&self) -> Option<Native> {

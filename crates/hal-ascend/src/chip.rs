@@ -2,13 +2,17 @@
 
 use hal::{Capabilities, DeviceClass, DeviceInfo, Result};
 
+use crate::driver::Driver;
 use crate::driver::sys::{ACL_DEVICE, ACL_HOST};
-use crate::driver::{Driver, as_unavailable};
 
-/// Allocations start on a multiple of this, and both ends of a queued copy must.
+/// Allocations start on a multiple of this. Before CANN 9.1, both ends of a queued copy must too.
 pub(crate) const ALIGNMENT: usize = 64;
 /// Kernels may touch this much behind a buffer, after rounding its length up to the same.
 pub(crate) const PADDING: usize = 32;
+
+/// The versions of the API that came with these releases of CANN.
+const CANN_8_5: Option<(i32, i32)> = Some((1, 16));
+const CANN_9_0: Option<(i32, i32)> = Some((1, 17));
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Family {
@@ -16,8 +20,9 @@ enum Family {
     Modern,
     /// The first Atlas training cards.
     Training,
-    /// The Atlas inference cards and the 200I and 500 A2, whose limits are the tightest, and so any
-    /// unknown chip too.
+    /// The Atlas 200I and 500 A2.
+    Edge,
+    /// The Atlas inference cards, whose limits are the tightest, and so any unknown chip too.
     Inference,
 }
 
@@ -32,6 +37,8 @@ impl Family {
             Self::Modern
         } else if model.starts_with("910") {
             Self::Training
+        } else if model.starts_with("310B") {
+            Self::Edge
         } else {
             Self::Inference
         }
@@ -45,6 +52,8 @@ pub(crate) struct Chip {
     family: Family,
     /// The program runs on the chip's own CPU, so host and device memory are one.
     pub(crate) is_board: bool,
+    /// Both ends of a queued copy start on a multiple of this.
+    pub(crate) copy_alignment: usize,
     capabilities: Capabilities,
 }
 
@@ -52,12 +61,11 @@ impl Chip {
     pub(crate) fn detect(driver: &Driver) -> Result<Self> {
         let mut mode = ACL_HOST;
         // SAFETY: it writes one enum.
-        unsafe { driver.aclrtGetRunMode(&mut mode) }.map_err(as_unavailable)?;
+        driver.query(|| unsafe { driver.aclrtGetRunMode(&mut mode) })?;
         let is_board = mode == ACL_DEVICE;
         let name = driver.aclrtGetSocName().unwrap_or_else(|| "Ascend".into());
         let family = Family::of(&name);
         let registers = family == Family::Modern
-            && !name.starts_with("Ascend950DT")
             && driver.aclrtHostRegister.is_some()
             && driver.aclrtHostUnregister.is_some();
 
@@ -68,7 +76,9 @@ impl Chip {
         can.set(Capabilities::SHARES_HOST_MEMORY, is_board);
         can.set(Capabilities::TIMED_EVENTS, driver.aclrtEventElapsedTime.is_some());
         can.set(Capabilities::HOST_FUNCTIONS, driver.aclrtLaunchHostFunc.is_some());
-        Ok(Self { name, version: driver.version(), family, is_board, capabilities: can })
+        let version = driver.version();
+        let copy_alignment = if driver.cann_version() >= Some((9, 1)) { 1 } else { ALIGNMENT };
+        Ok(Self { name, version, family, is_board, copy_alignment, capabilities: can })
     }
 
     pub(crate) fn describe(&self, ordinal: i32) -> DeviceInfo {
@@ -80,14 +90,18 @@ impl Chip {
         };
         info.capabilities = self.capabilities;
         info.alignment = ALIGNMENT;
-        info.copy_alignment = ALIGNMENT;
+        info.copy_alignment = self.copy_alignment;
         info.padding = PADDING;
         info
     }
 
     /// How many events this crate may hold on one device. A quarter is left to other libraries.
     pub(crate) fn event_budget(&self) -> usize {
-        let limit = if self.family == Family::Inference { 1023 } else { 65535 };
+        let limit = match self.family {
+            Family::Inference => 1023,
+            Family::Edge if self.version < CANN_8_5 => 1023,
+            _ => 65535,
+        };
         limit - limit / 4
     }
 
@@ -98,7 +112,24 @@ impl Chip {
 
     /// Whether a queued 2D copy may stay on the device, as it may from CANN 9.0 on.
     pub(crate) fn copies_rows_on_device(&self) -> bool {
-        self.family == Family::Modern && self.version >= Some((1, 17))
+        self.family == Family::Modern && self.version >= CANN_9_0
+    }
+
+    /// Whether ACL fills device memory without uploading every byte from the host.
+    pub(crate) fn fills_on_device(&self) -> bool {
+        self.name.starts_with("Ascend950")
+    }
+
+    /// Whether a stream halts at a failed task until ACL has called the failure callback. On older
+    /// chips it runs on, and ACL looks for failures only in a wait for a stream or a timed event.
+    pub(crate) fn halts_at_failures(&self) -> bool {
+        matches!(self.family, Family::Modern | Family::Edge)
+    }
+
+    /// Whether the failure callback is known to number the devices as every other call does, even
+    /// with `ASCEND_RT_VISIBLE_DEVICES` set.
+    pub(crate) fn names_the_failed_device(&self) -> bool {
+        self.version >= CANN_8_5
     }
 }
 
@@ -126,7 +157,6 @@ mod tests {
 
     #[test]
     fn an_unknown_chip_gets_the_tightest_limits() {
-        assert_eq!(Family::of("Ascend310B4"), Family::Inference);
         assert_eq!(Family::of("Ascend310P3"), Family::Inference);
         assert_eq!(Family::of(""), Family::Inference);
     }

@@ -1,13 +1,15 @@
 //! A device's default context, and making it current for the length of a call.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock};
 
 use hal::{Error, ErrorKind, Result};
 
+use crate::callbacks;
 use crate::chip::Chip;
-use crate::driver::sys::ACL_ERROR_RT_CONTEXT_NULL;
+use crate::driver::sys::ACL_MODEL_RI_CAPTURE_MODE_RELAXED;
 use crate::driver::{Driver, Handle, lock, status};
-use crate::event::Ledger;
+use crate::event::EventTracker;
 
 /// What everything on one device shares.
 ///
@@ -19,22 +21,32 @@ pub(crate) struct Context {
     pub(crate) chip: Chip,
     pub(crate) ordinal: i32,
     pub(crate) handle: Handle,
-    pub(crate) events: Ledger,
+    pub(crate) events: EventTracker,
     /// The devices to which access has been enabled from this one.
     peers: Mutex<Vec<i32>>,
+    /// The first error that lost the device. ACL may report it only once.
     lost: OnceLock<Error>,
+    /// Whether another library has reset the device. Its handles and addresses may since have been
+    /// given out again, so none of them is passed to ACL any more, not even to free it.
+    was_reset: AtomicBool,
 }
 
 impl Context {
     /// The context of a device that exists. The first call sets the device.
     pub(crate) fn of(driver: &'static Driver, ordinal: i32) -> Result<&'static Self> {
         static ALL: Mutex<Vec<&'static Context>> = Mutex::new(Vec::new());
+        static HAS_CALLBACKS: OnceLock<()> = OnceLock::new();
         let mut all = lock(&ALL);
         if let Some(context) = all.iter().find(|context| context.ordinal == ordinal) {
             return Ok(context);
         }
+        driver.initialise()?;
+        if HAS_CALLBACKS.get().is_none() {
+            callbacks::register(driver)?;
+            HAS_CALLBACKS.get_or_init(|| ());
+        }
         let chip = Chip::detect(driver)?;
-        let _restore = Binding { driver, previous: current(driver)? };
+        let _restore = Binding { driver, previous: driver.current_context()?.map(Handle) };
         // SAFETY: the device exists.
         unsafe { driver.aclrtSetDevice(ordinal) }?;
         // SAFETY: it writes one handle.
@@ -43,10 +55,17 @@ impl Context {
             // SAFETY: this drops only the reference taken just now.
             let _ = unsafe { driver.aclrtResetDevice(ordinal) };
         })?;
-        let events = Ledger::new(chip.event_budget());
-        let (peers, lost) = Default::default();
-        let context =
-            Box::leak(Box::new(Self { driver, chip, ordinal, handle, events, peers, lost }));
+        let context = Box::leak(Box::new(Self {
+            driver,
+            events: EventTracker::new(chip.event_budget()),
+            chip,
+            ordinal,
+            handle,
+            peers: Mutex::default(),
+            lost: OnceLock::new(),
+            was_reset: false.into(),
+        }));
+        callbacks::add_listener(context);
         all.push(context);
         Ok(context)
     }
@@ -54,43 +73,88 @@ impl Context {
     /// Runs `calls` in this context, unless the device is lost.
     pub(crate) fn run<T>(&self, calls: impl FnOnce(&Driver) -> Result<T>) -> Result<T> {
         self.check()?;
-        self.bind().and_then(|_binding| calls(self.driver)).map_err(|error| self.note(error))
+        self.run_even_if_lost(calls)
     }
 
-    /// Runs the caller's code in this context. It may go on to make another one current.
-    pub(crate) fn lend(&self, body: impl FnOnce()) -> Result<()> {
+    /// Runs `calls` in this context, to wait for work or to free something.
+    pub(crate) fn run_even_if_lost<T>(
+        &self,
+        calls: impl FnOnce(&Driver) -> Result<T>,
+    ) -> Result<T> {
+        let outcome = self.bind().and_then(|_binding| calls(self.driver));
+        outcome.map_err(|error| self.check_for_loss(error))
+    }
+
+    /// Runs `calls` with this thread's capture mode relaxed. While any thread captures a graph in
+    /// global mode, a blocking call would otherwise fail and invalidate that capture.
+    pub(crate) fn run_relaxed<T>(&self, calls: impl FnOnce(&Driver) -> Result<T>) -> Result<T> {
+        self.run(|acl| {
+            let mut mode = ACL_MODEL_RI_CAPTURE_MODE_RELAXED;
+            // SAFETY: it swaps one valid mode for another.
+            let mut exchange = || unsafe { acl.aclmdlRICaptureThreadExchangeMode(&mut mode) };
+            match exchange() {
+                Err(error) if error.kind() == ErrorKind::Unsupported => calls(acl),
+                Err(error) => Err(error),
+                Ok(()) => {
+                    let outcome = calls(acl);
+                    let restored = exchange();
+                    outcome.and_then(|value| restored.map(|()| value))
+                }
+            }
+        })
+    }
+
+    /// Runs the caller's code in this context. That code may go on to make another one current.
+    pub(crate) fn run_user_code(&self, body: impl FnOnce()) -> Result<()> {
         self.check()?;
-        let mut binding = self.bind().map_err(|error| self.note(error))?;
+        let mut binding = self.bind().map_err(|error| self.check_for_loss(error))?;
         binding.previous.get_or_insert(self.handle);
         body();
         Ok(())
     }
 
-    /// Runs `calls`, which give something back to ACL, in this context even if the device is lost.
+    /// Runs `calls`, which give something back to ACL, from a destructor.
     pub(crate) fn release(&self, calls: impl FnOnce(&Driver) -> Result<()>) {
         // No caller is left to try again.
         let binding = self.bind().or_else(|_| self.bind());
         if let Err(error) = binding.and_then(|_binding| calls(self.driver)) {
+            let error = self.check_for_loss(error);
             tracing::debug!(ordinal = self.ordinal, %error, "ACL did not take a resource back");
         }
     }
 
-    /// The first cause, if the device is lost.
+    /// Fails with the first cause if the device is lost.
     pub(crate) fn check(&self) -> Result<()> {
-        self.lost.get().map_or(Ok(()), |cause| Err(self.note(cause.clone())))
+        self.lost.get().map_or(Ok(()), |cause| Err(self.check_for_loss(cause.clone())))
     }
 
-    /// Remembers the first error that loses the device, since ACL may report it only once.
-    pub(crate) fn note(&self, error: Error) -> Error {
+    /// Marks the device as lost if `error` says that it is, and then returns the first cause.
+    fn check_for_loss(&self, error: Error) -> Error {
+        if status::is_reset(&error) {
+            self.was_reset.store(true, Ordering::Release);
+        }
         if error.kind() != ErrorKind::DeviceLost {
             return error;
         }
-        let cause = self.lost.get_or_init(|| error).clone();
+        let cause = self.mark_lost(error);
         // The tasks behind a failed one still run, but whoever hears of the loss will free their
         // memory. So they end first.
-        // SAFETY: it takes no argument.
-        self.release(|acl| unsafe { acl.aclrtSynchronizeDevice() });
+        if let Ok(_binding) = self.bind() {
+            // SAFETY: it takes no argument.
+            _ = unsafe { self.driver.aclrtSynchronizeDevice() };
+        }
         cause
+    }
+
+    /// Marks the device as lost, and returns the first cause. It does not call ACL.
+    pub(crate) fn mark_lost(&self, cause: Error) -> Error {
+        self.lost.get_or_init(|| cause).clone()
+    }
+
+    /// Marks the device as reset by another library, and so lost. It does not call ACL.
+    pub(crate) fn mark_reset(&self) {
+        self.was_reset.store(true, Ordering::Release);
+        self.mark_lost(reset_error());
     }
 
     /// Whether this device's streams may touch `other`'s memory.
@@ -132,7 +196,10 @@ impl Context {
 
     fn bind(&self) -> Result<Binding> {
         let driver = self.driver;
-        let previous = current(driver)?;
+        if self.was_reset.load(Ordering::Acquire) {
+            return Err(reset_error());
+        }
+        let previous = driver.current_context()?.map(Handle);
         if previous == Some(self.handle) {
             return Ok(Binding { driver, previous: None });
         }
@@ -142,15 +209,8 @@ impl Context {
     }
 }
 
-/// This thread's context, if it has one.
-fn current(driver: &Driver) -> Result<Option<Handle>> {
-    let mut context = std::ptr::null_mut();
-    // SAFETY: it writes one handle.
-    match unsafe { driver.aclrtGetCurrentContext(&mut context) } {
-        Ok(()) => Ok((!context.is_null()).then_some(Handle(context))),
-        Err(error) if status::is(&error, ACL_ERROR_RT_CONTEXT_NULL) => Ok(None),
-        Err(error) => Err(error),
-    }
+fn reset_error() -> Error {
+    Error::new(ErrorKind::DeviceLost, status::WAS_RESET)
 }
 
 /// Puts the thread's previous context back when dropped.

@@ -1,10 +1,11 @@
 //! One Ascend device.
 
 use std::ffi::c_void;
+use std::ptr::NonNull;
 
 use hal::{
-    Allocator, Capabilities, DeviceInfo, Error, HostMemory, Kind, Memcpy, Native, Place, Request,
-    Result, Support,
+    Allocator, Capabilities, DeviceInfo, Error, ErrorKind, HostMemory, Kind, Memcpy, Native, Place,
+    Request, Result, Support,
 };
 
 use crate::buffer::Buffer;
@@ -12,6 +13,7 @@ use crate::context::Context;
 use crate::driver::sys::ACL_HBM_MEM;
 use crate::driver::{Driver, Handle};
 use crate::memcpy::Stream;
+use crate::registration::page_size;
 use crate::route::Route;
 
 pub(crate) struct Device {
@@ -27,6 +29,7 @@ impl Device {
         let mut info = context.chip.describe(ordinal);
         let (_, total) = memory_figures(context).map_err(cannot_open)?;
         info.total_memory = Some(total).filter(|&total| total > 0);
+        info.capabilities -= refused_registrations(context, &info).map_err(cannot_open)?;
         Ok(Self { context, info })
     }
 
@@ -34,6 +37,35 @@ impl Device {
         let DeviceInfo { id, name, .. } = &self.info;
         Error::unsupported(format!("{id} ({name}) has no {ability}; {advice}"))
     }
+}
+
+/// Tries each declared way to register host memory, and returns those that the driver refuses. An
+/// old driver or a virtual machine may, though the library has the calls.
+fn refused_registrations(context: &'static Context, info: &DeviceInfo) -> Result<Capabilities> {
+    let is_refused = |attempt: Result<Buffer>| match attempt {
+        Ok(_) => Ok(false),
+        Err(error) if matches!(error.kind(), ErrorKind::Driver | ErrorKind::Unsupported) => {
+            tracing::info!(device = info.id, %error, "the driver does not register host memory");
+            Ok(true)
+        }
+        Err(error) => Err(error),
+    };
+    context.run_relaxed(|_| {
+        let mut refused = Capabilities::empty();
+        if info.has(Capabilities::MAPPED) && !context.chip.is_board {
+            refused.set(Capabilities::MAPPED, is_refused(Buffer::mapped(context, 1))?);
+        }
+        if info.has(Capabilities::ATTACH_HOST) {
+            let page = page_size();
+            let mut bytes = vec![0u8; 2 * page];
+            let offset = bytes.as_ptr().addr().wrapping_neg() % page;
+            let start = NonNull::from(&mut bytes[offset..]).cast();
+            // SAFETY: `bytes` holds that page, and outlives the buffer.
+            let attempt = unsafe { Buffer::attach(context, start, page) };
+            refused.set(Capabilities::ATTACH_HOST, is_refused(attempt)?);
+        }
+        Ok(refused)
+    })
 }
 
 /// Free and total bytes. A chip without HBM answers for its DDR.
@@ -77,6 +109,12 @@ unsafe impl Allocator for Device {
         }
     }
 
+    // Ordinary memory goes only to ACL's blocking copies. But when the kernel driver's wait for one
+    // times out, it returns an error and leaves the DMA queued.
+    fn accepts_borrowed_memory(&self) -> bool {
+        false
+    }
+
     fn available_memory(&self) -> Result<usize> {
         Ok(memory_figures(self.context)?.0)
     }
@@ -90,7 +128,8 @@ unsafe impl Allocator for Device {
             return Err(self.lacks("dma-buf import", "copy the data instead"));
         }
         if !self.info.has(Capabilities::ATTACH_HOST) {
-            let advice = "that takes an A2 or later, CANN 8.1 and a kernel newer than 5.10";
+            let advice = "that takes an A2 or later, CANN 8.1, a kernel newer than 5.10 and a \
+                          driver that allows it";
             return Err(self.lacks("host registration", advice));
         }
         // SAFETY: the caller keeps the memory mapped until the buffer has been dropped.

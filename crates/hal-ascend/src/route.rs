@@ -5,26 +5,23 @@ use std::ffi::c_void;
 use hal::{BufferFlags, Place};
 
 use crate::buffer::{Buffer, Space};
-use crate::chip::ALIGNMENT;
 use crate::context::Context;
 use crate::driver::sys::*;
 
 /// One end of a copy, as the streams of one device see it.
-pub(crate) struct End {
+pub(crate) struct Endpoint {
     pub(crate) address: *mut c_void,
-    /// The bytes from there to the end of the buffer, where that is known.
-    pub(crate) capacity: Option<usize>,
     space: Space,
     is_remote: bool,
 }
 
-impl End {
+impl Endpoint {
     fn new(context: &Context, place: Place<'_>) -> Option<Self> {
         let (buffer, offset) = match place {
             Place::Buffer(buffer, offset) => (buffer, offset),
             Place::Host(address) => {
                 let (address, space) = (address.as_ptr().cast(), Space::Pageable);
-                return Some(Self { address, capacity: None, space, is_remote: false });
+                return Some(Self { address, space, is_remote: false });
             }
         };
         let (start, space, is_remote) = match buffer.downcast_ref::<Buffer>() {
@@ -37,28 +34,32 @@ impl End {
             None if buffer.flags().contains(BufferFlags::BRACKETED) => return None,
             None => (buffer.host_address()?.as_ptr().cast(), Space::Pageable, false),
         };
-        let capacity = Some(buffer.size().saturating_sub(offset));
-        Some(Self { address: start.wrapping_byte_add(offset), capacity, space, is_remote })
+        Some(Self { address: start.wrapping_byte_add(offset), space, is_remote })
     }
 
     fn is_local_device(&self) -> bool {
         self.space == Space::Device && !self.is_remote
     }
 
-    fn can_queue(&self) -> bool {
-        self.space != Space::Pageable && self.address.addr().is_multiple_of(ALIGNMENT)
+    fn can_queue(&self, alignment: usize) -> bool {
+        self.space != Space::Pageable && self.address.addr().is_multiple_of(alignment)
     }
 }
 
 /// A copy that a device's streams can make.
 pub(crate) struct Route {
-    pub(crate) dst: End,
-    pub(crate) src: End,
+    pub(crate) dst: Endpoint,
+    pub(crate) src: Endpoint,
+    alignment: usize,
 }
 
 impl Route {
     pub(crate) fn between(context: &Context, dst: Place<'_>, src: Place<'_>) -> Option<Self> {
-        let route = Self { dst: End::new(context, dst)?, src: End::new(context, src)? };
+        let route = Self {
+            dst: Endpoint::new(context, dst)?,
+            src: Endpoint::new(context, src)?,
+            alignment: context.chip.copy_alignment,
+        };
         // A peer's memory is copied only to or from this device's own.
         (!route.is_peer() || route.dst.is_local_device() || route.src.is_local_device())
             .then_some(route)
@@ -80,6 +81,8 @@ impl Route {
 
     /// ACL forbids a queued copy that is unaligned, pageable or from host to host.
     pub(crate) fn can_queue(&self) -> bool {
-        self.dst.can_queue() && self.src.can_queue() && self.kind() != ACL_MEMCPY_HOST_TO_HOST
+        self.dst.can_queue(self.alignment)
+            && self.src.can_queue(self.alignment)
+            && self.kind() != ACL_MEMCPY_HOST_TO_HOST
     }
 }

@@ -34,6 +34,8 @@
 //! drivers are loaded at run time, so one binary runs with or without them. The features `cudarc-019`
 //! and `dlpack` each add a module, to share memory with cudarc and with PyTorch.
 
+#[cfg(feature = "ascend")]
+pub mod ascend;
 mod copy;
 mod device;
 mod engine;

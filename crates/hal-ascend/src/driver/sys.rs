@@ -18,6 +18,10 @@ pub(crate) type aclrtStream = *mut c_void;
 pub(crate) type aclrtEvent = *mut c_void;
 pub(crate) type aclmdlRI = *mut c_void;
 pub(crate) type aclrtHostFunc = unsafe extern "C" fn(args: *mut c_void);
+pub(crate) type aclrtExceptionInfoCallback = unsafe extern "C" fn(info: *mut aclrtExceptionInfo);
+pub(crate) type aclrtDeviceStateCallback =
+    unsafe extern "C" fn(device: i32, state: aclrtDeviceState, args: *mut c_void);
+pub(crate) type aclrtDeviceState = u32;
 pub(crate) type aclrtRunMode = u32;
 pub(crate) type aclrtMemcpyKind = u32;
 pub(crate) type aclrtMemMallocPolicy = u32;
@@ -27,6 +31,12 @@ pub(crate) type aclrtEventStatus = u32;
 pub(crate) type aclrtEventRecordedStatus = u32;
 pub(crate) type aclmdlRICaptureMode = u32;
 pub(crate) type aclmdlRICaptureStatus = u32;
+
+/// A failed task, which only ACL can read.
+#[repr(C)]
+pub(crate) struct aclrtExceptionInfo {
+    _opaque: [u8; 0],
+}
 
 pub(crate) const ACL_DEVICE: aclrtRunMode = 0;
 pub(crate) const ACL_HOST: aclrtRunMode = 1;
@@ -46,14 +56,20 @@ pub(crate) const ACL_EVENT_STATUS_COMPLETE: aclrtEventStatus = 0;
 pub(crate) const ACL_EVENT_RECORDED_STATUS_COMPLETE: aclrtEventRecordedStatus = 1;
 pub(crate) const ACL_MODEL_RI_CAPTURE_MODE_RELAXED: aclmdlRICaptureMode = 2;
 pub(crate) const ACL_MODEL_RI_CAPTURE_STATUS_NONE: aclmdlRICaptureStatus = 0;
+pub(crate) const ACL_RT_DEVICE_STATE_RESET_PRE: aclrtDeviceState = 2;
 
 pub(crate) const ACL_SUCCESS: aclError = 0;
 pub(crate) const ACL_ERROR_UNINITIALIZE: aclError = 100_001;
 pub(crate) const ACL_ERROR_REPEAT_INITIALIZE: aclError = 100_002;
+pub(crate) const ACL_ERROR_INVALID_FILE: aclError = 100_003;
+pub(crate) const ACL_ERROR_PARSE_FILE: aclError = 100_006;
 pub(crate) const ACL_ERROR_COMPILING_STUB_MODE: aclError = 100_039;
+pub(crate) const ACL_ERROR_RT_PARAM_INVALID: aclError = 107_000;
 pub(crate) const ACL_ERROR_RT_CONTEXT_NULL: aclError = 107_002;
 pub(crate) const ACL_ERROR_RT_STREAM_CONTEXT: aclError = 107_003;
 pub(crate) const ACL_ERROR_RT_TASK_TIMEOUT: aclError = 107_020;
+pub(crate) const ACL_ERROR_RT_DEVICE_TASK_ABORT: aclError = 107_022;
+pub(crate) const ACL_ERROR_RT_STREAM_ABORT: aclError = 107_023;
 pub(crate) const ACL_ERROR_RT_CAPTURE_MODE_NOT_SUPPORT: aclError = 107_030;
 pub(crate) const ACL_ERROR_BAD_ALLOC: aclError = 200_000;
 pub(crate) const ACL_ERROR_API_NOT_SUPPORT: aclError = 200_001;
@@ -64,26 +80,36 @@ pub(crate) const ACL_ERROR_RT_NO_DEVICE: aclError = 207_004;
 pub(crate) const ACL_ERROR_RT_NO_EVENT_RESOURCE: aclError = 207_007;
 pub(crate) const ACL_ERROR_RT_NO_STREAM_RESOURCE: aclError = 207_008;
 pub(crate) const ACL_ERROR_RT_DEVICE_OOM: aclError = 207_018;
+pub(crate) const ACL_ERROR_RT_END_OF_SEQUENCE: aclError = 507_005;
 pub(crate) const ACL_ERROR_RT_LOST_HEARTBEAT: aclError = 507_010;
 pub(crate) const ACL_ERROR_RT_MODEL_EXECUTE: aclError = 507_011;
 pub(crate) const ACL_ERROR_RT_SYS_DMA: aclError = 507_013;
 pub(crate) const ACL_ERROR_RT_AICORE_TIMEOUT: aclError = 507_014;
 pub(crate) const ACL_ERROR_RT_AICPU_EXCEPTION: aclError = 507_018;
+pub(crate) const ACL_ERROR_RT_MODEL_ABORT_NORMAL: aclError = 507_023;
 pub(crate) const ACL_ERROR_RT_DEV_SETUP_ERROR: aclError = 507_033;
 pub(crate) const ACL_ERROR_RT_VECTOR_CORE_TIMEOUT: aclError = 507_034;
 pub(crate) const ACL_ERROR_RT_VECTOR_CORE_TRAP_EXCEPTION: aclError = 507_036;
 pub(crate) const ACL_ERROR_RT_DEVICE_MEM_ERROR: aclError = 507_053;
 pub(crate) const ACL_ERROR_RT_LINK_ERROR: aclError = 507_056;
+pub(crate) const ACL_ERROR_RT_AICPU_INTERNAL_ERROR: aclError = 507_900;
+pub(crate) const ACL_ERROR_RT_SOCKET_CLOSE: aclError = 507_901;
+pub(crate) const ACL_ERROR_HOST_MEMORY_ALREADY_REGISTERED: aclError = 507_910;
+pub(crate) const ACL_ERROR_RT_L3_PORT_ERROR: aclError = 507_914;
+pub(crate) const ACL_ERROR_RT_CCU_TIMEOUT: aclError = 507_915;
+pub(crate) const ACL_ERROR_RT_CCU_EXCEPTION: aclError = 507_916;
 
 /// Declares [`Api`]: a pointer for each function, and a method that calls it and checks its code.
 macro_rules! api {
     (
         strings { $(fn $string:ident() -> *const c_char;)* }
+        getters { $(fn $getter:ident($of:ident: $of_type:ty) -> u32;)* }
         $($need:ident { $(fn $name:ident($($arg:ident: $type:ty),* $(,)?) -> aclError;)* })*
     ) => {
         /// The functions of one loaded library, which is never unloaded.
         pub(crate) struct Api {
             $($string: unsafe extern "C" fn() -> *const c_char,)*
+            $(pub(crate) $getter: Option<unsafe extern "C" fn($of: $of_type) -> u32>,)*
             $($(pub(crate) $name: Option<unsafe extern "C" fn($($type),*) -> aclError>,)*)*
         }
 
@@ -99,6 +125,7 @@ macro_rules! api {
                     Ok(Self {
                         $($($name: $need(library, stringify!($name))?,)*)*
                         $($string: find(library, stringify!($string)).ok_or(stringify!($string))?,)*
+                        $($getter: find(library, stringify!($getter)),)*
                     })
                 }
             }
@@ -117,11 +144,33 @@ macro_rules! api {
                 // SAFETY: the caller keeps ACL's terms for this function.
                 match unsafe { function($($arg),*) } {
                     ACL_SUCCESS => Ok(()),
-                    code => Err(status::error(stringify!($name), code, self.aclGetRecentErrMsg())),
+                    code => Err(status::error(stringify!($name), code, self.recent_message())),
                 }
             })*)*
         }
     };
+}
+
+impl Api {
+    /// This thread's context, if it has one. Having none is no failure, so no message is fetched.
+    pub(crate) fn current_context(&self) -> Result<Option<aclrtContext>> {
+        const CALL: &str = "aclrtGetCurrentContext";
+        let function = self.aclrtGetCurrentContext.ok_or_else(|| status::absent(CALL))?;
+        let mut context = std::ptr::null_mut();
+        // SAFETY: it writes one handle.
+        match unsafe { function(&mut context) } {
+            ACL_SUCCESS if !context.is_null() => Ok(Some(context)),
+            ACL_SUCCESS | ACL_ERROR_RT_CONTEXT_NULL => Ok(None),
+            code => Err(status::error(CALL, code, None)),
+        }
+    }
+
+    /// What ACL says about this thread's last failure. A thread with no context does not ask: ACL
+    /// would open the default device to answer, and torch_npu makes that NPU 0 in every rank.
+    fn recent_message(&self) -> Option<String> {
+        self.current_context().ok().flatten()?;
+        self.aclGetRecentErrMsg()
+    }
 }
 
 /// # Safety
@@ -152,6 +201,10 @@ api! {
     strings {
         fn aclGetRecentErrMsg() -> *const c_char;
         fn aclrtGetSocName() -> *const c_char;
+    }
+    getters {
+        fn aclrtGetDeviceIdFromExceptionInfo(info: *const aclrtExceptionInfo) -> u32;
+        fn aclrtGetErrorCodeFromExceptionInfo(info: *const aclrtExceptionInfo) -> u32;
     }
     required {
         fn aclInit(config: *const c_char) -> aclError;
@@ -203,6 +256,15 @@ api! {
         fn aclrtSynchronizeEvent(event: aclrtEvent) -> aclError;
     }
     optional {
+        fn aclFinalizeReference(references: *mut u64) -> aclError;
+        fn aclsysGetVersionNum(package: *mut c_char, version: *mut i32) -> aclError;
+        fn aclrtExceptionInfoCallbackRegister(callback: aclrtExceptionInfoCallback) -> aclError;
+        fn rtRegTaskFailCallbackByModule(
+            module: *const c_char, callback: aclrtExceptionInfoCallback,
+        ) -> aclError;
+        fn aclrtRegDeviceStateCallback(
+            name: *const c_char, callback: aclrtDeviceStateCallback, args: *mut c_void,
+        ) -> aclError;
         fn aclrtGetVersion(major: *mut i32, minor: *mut i32, patch: *mut i32) -> aclError;
         fn aclrtCreateEventExWithFlag(event: *mut aclrtEvent, flags: u32) -> aclError;
         fn aclrtQueryEvent(event: aclrtEvent, status: *mut aclrtEventStatus) -> aclError;

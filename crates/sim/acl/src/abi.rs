@@ -10,6 +10,10 @@ pub(crate) type aclrtStream = usize;
 pub(crate) type aclrtEvent = usize;
 pub(crate) type aclmdlRI = usize;
 pub(crate) type aclrtHostFunc = unsafe extern "C" fn(args: *mut c_void);
+pub(crate) type aclrtExceptionInfoCallback = unsafe extern "C" fn(info: *mut aclrtExceptionInfo);
+pub(crate) type aclrtDeviceStateCallback =
+    unsafe extern "C" fn(device: i32, state: aclrtDeviceState, args: *mut c_void);
+pub(crate) type aclrtDeviceState = u32;
 pub(crate) type aclrtRunMode = u32;
 pub(crate) type aclrtMemcpyKind = u32;
 pub(crate) type aclrtMemMallocPolicy = u32;
@@ -19,6 +23,12 @@ pub(crate) type aclrtEventStatus = u32;
 pub(crate) type aclrtEventRecordedStatus = u32;
 pub(crate) type aclmdlRICaptureMode = u32;
 pub(crate) type aclmdlRICaptureStatus = u32;
+
+/// What a failure callback is given. Its layout is the simulator's own.
+pub(crate) struct aclrtExceptionInfo {
+    pub(crate) device: u32,
+    pub(crate) code: u32,
+}
 
 pub(crate) const ACL_DEVICE: aclrtRunMode = 0;
 pub(crate) const ACL_HOST: aclrtRunMode = 1;
@@ -43,10 +53,14 @@ pub(crate) const ACL_MODEL_RI_CAPTURE_MODE_GLOBAL: aclmdlRICaptureMode = 0;
 pub(crate) const ACL_MODEL_RI_CAPTURE_MODE_RELAXED: aclmdlRICaptureMode = 2;
 pub(crate) const ACL_MODEL_RI_CAPTURE_STATUS_NONE: aclmdlRICaptureStatus = 0;
 pub(crate) const ACL_MODEL_RI_CAPTURE_STATUS_ACTIVE: aclmdlRICaptureStatus = 1;
+pub(crate) const ACL_STOP_ON_FAILURE: u64 = 1;
+pub(crate) const ACL_RT_DEVICE_STATE_SET_POST: aclrtDeviceState = 1;
+pub(crate) const ACL_RT_DEVICE_STATE_RESET_PRE: aclrtDeviceState = 2;
 
 pub(crate) const ACL_ERROR_INVALID_PARAM: aclError = 100_000;
 pub(crate) const ACL_ERROR_UNINITIALIZE: aclError = 100_001;
 pub(crate) const ACL_ERROR_REPEAT_INITIALIZE: aclError = 100_002;
+pub(crate) const ACL_ERROR_INVALID_FILE: aclError = 100_003;
 pub(crate) const ACL_ERROR_COMPILING_STUB_MODE: aclError = 100_039;
 pub(crate) const ACL_ERROR_RT_PARAM_INVALID: aclError = 107_000;
 pub(crate) const ACL_ERROR_RT_INVALID_DEVICEID: aclError = 107_001;
@@ -60,5 +74,7 @@ pub(crate) const ACL_ERROR_RT_FEATURE_NOT_SUPPORT: aclError = 207_000;
 pub(crate) const ACL_ERROR_RT_MEMORY_ALLOCATION: aclError = 207_001;
 pub(crate) const ACL_ERROR_RT_NO_EVENT_RESOURCE: aclError = 207_007;
 pub(crate) const ACL_ERROR_RT_NO_STREAM_RESOURCE: aclError = 207_008;
+pub(crate) const ACL_ERROR_RT_DEVICE_OOM: aclError = 207_018;
 pub(crate) const ACL_ERROR_RT_SYS_DMA: aclError = 507_013;
 pub(crate) const ACL_ERROR_RT_DRV_INTERNAL_ERROR: aclError = 507_899;
+pub(crate) const ACL_ERROR_HOST_MEMORY_ALREADY_REGISTERED: aclError = 507_910;

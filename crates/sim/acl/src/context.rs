@@ -1,12 +1,14 @@
-//! Initialisation, devices, contexts and peers.
+//! Devices, contexts and peers.
 
 use std::cell::Cell;
-use std::ffi::c_char;
+use std::ffi::{c_char, c_void};
 use std::ptr;
 
 use sim_core::{Refusal, Result, export, put, require};
 
 use crate::abi::*;
+use crate::failure::wait_for_stream;
+use crate::profile::Quirk;
 use crate::{RECENT_ERROR, SIMULATOR, Session};
 
 thread_local! {
@@ -31,7 +33,9 @@ pub(crate) fn current(acl: &Session) -> Result<Context> {
 }
 
 pub(crate) fn live(acl: &Session, handle: aclrtContext) -> Result<Context> {
-    let gone = || Refusal::violation(ACL_ERROR_RT_CONTEXT_NULL, "the context is not a live one");
+    // Before CANN 8.5 a program cannot know of another library's reset until it asks.
+    let refusal = if acl.vendor.was_reset_by_force { Refusal::answer } else { Refusal::violation };
+    let gone = || refusal(ACL_ERROR_RT_CONTEXT_NULL, "the context is not a live one");
     acl.vendor.contexts.get(&handle).copied().ok_or_else(gone)
 }
 
@@ -47,11 +51,32 @@ fn default_context(acl: &mut Session, device: usize) -> Option<(aclrtContext, &m
 }
 
 fn create(acl: &mut Session, device: usize, references: Option<usize>) -> aclrtContext {
-    let handle = acl.queues.new_handle();
+    let mut handle = acl.queues.new_handle();
+    if references.is_some() {
+        handle = *acl.vendor.default_handles.entry(device).or_insert(handle);
+    }
     let default_stream = acl.queues.create_stream(handle, 0, true);
     acl.vendor.contexts.insert(handle, Context { handle, device, default_stream, references });
     CURRENT.set(handle);
     handle
+}
+
+fn set_device(acl: &mut Session, device: usize) {
+    match default_context(acl, device) {
+        Some((handle, references)) => {
+            *references += 1;
+            CURRENT.set(handle);
+        }
+        None => drop(create(acl, device, Some(1))),
+    }
+    announce(acl, device, ACL_RT_DEVICE_STATE_SET_POST);
+}
+
+fn announce(acl: &Session, device: usize, state: aclrtDeviceState) {
+    for &(callback, args) in &acl.vendor.state_callbacks {
+        // SAFETY: whoever registered the callback vouched for it and for its argument.
+        unsafe { callback(device as i32, state, ptr::with_exposed_provenance_mut(args)) }
+    }
 }
 
 fn destroy(acl: &mut Session, handle: aclrtContext) {
@@ -71,9 +96,14 @@ fn towards(acl: &Session, peer: i32) -> Result<(usize, usize)> {
     Ok((from, to))
 }
 
-/// The message is cleared by reading it.
+/// The message is cleared by reading it. It asks the device too, and for that sets the configured
+/// default device if the thread has no context.
 #[unsafe(no_mangle)]
 extern "C" fn aclGetRecentErrMsg() -> *const c_char {
+    let mut acl = SIMULATOR.session();
+    if let (0, Some(device)) = (CURRENT.get(), acl.vendor.init.default_device) {
+        set_device(&mut acl, device);
+    }
     let text = RECENT_ERROR.replace([0; 256]);
     LAST_READ_ERROR.set(text);
     if text[0] == 0 { ptr::null() } else { LAST_READ_ERROR.with(|text| text.as_ptr().cast()) }
@@ -85,22 +115,6 @@ extern "C" fn aclrtGetSocName() -> *const c_char {
 }
 
 export! {
-    Plain fn aclInit(acl, _config: *const c_char) {
-        if std::mem::replace(&mut acl.vendor.is_initialised, true) {
-            return Err(Refusal::answer(ACL_ERROR_REPEAT_INITIALIZE, "ACL is initialised already"));
-        }
-        Ok(())
-    }
-
-    Plain fn aclFinalize(acl) {
-        acl.vendor.is_initialised = false;
-        Ok(())
-    }
-
-    Plain fn aclrtGetVersion(acl, major: *mut i32, minor: *mut i32, patch: *mut i32) {
-        put(major, 1).and(put(minor, acl.vendor.profile.version)).and(put(patch, 0))
-    }
-
     Plain fn aclrtGetRunMode(acl, mode: *mut aclrtRunMode) {
         put(mode, if acl.vendor.profile.is_board { ACL_DEVICE } else { ACL_HOST })
     }
@@ -111,12 +125,31 @@ export! {
 
     Plain fn aclrtSetDevice(acl, id: i32) {
         let device = device(acl, id)?;
-        match default_context(acl, device) {
-            Some((handle, references)) => {
-                *references += 1;
-                CURRENT.set(handle);
-            }
-            None => drop(create(acl, device, Some(1))),
+        set_device(acl, device);
+        Ok(())
+    }
+
+    Plain fn aclrtGetPrimaryCtxState(acl, id: i32, flags: *mut u32, active: *mut i32) {
+        let device = device(acl, id)?;
+        put(flags, 0).and(put(active, default_context(acl, device).is_some().into()))
+    }
+
+    Plain fn aclrtRegDeviceStateCallback(
+        acl, _name: *const c_char, callback: aclrtDeviceStateCallback, args: *mut c_void,
+    ) {
+        acl.vendor.state_callbacks.push((callback, args.expose_provenance()));
+        Ok(())
+    }
+
+    // It destroys all that the device holds, whoever still has the device set.
+    Plain fn aclrtResetDeviceForce(acl, id: i32) {
+        let device = device(acl, id)?;
+        if let Some((handle, _)) = default_context(acl, device) {
+            announce(acl, device, ACL_RT_DEVICE_STATE_RESET_PRE);
+            acl.queues.reset(handle);
+            acl.memory.reset(device);
+            destroy(acl, handle);
+            acl.vendor.was_reset_by_force = true;
         }
         Ok(())
     }
@@ -128,6 +161,7 @@ export! {
         };
         *references -= 1;
         if *references == 0 {
+            announce(acl, device, ACL_RT_DEVICE_STATE_RESET_PRE);
             destroy(acl, handle);
             acl.vendor.peers.retain(|&(from, to)| from != device && to != device);
         }
@@ -165,7 +199,7 @@ export! {
     Plain fn aclrtSynchronizeDevice(acl) {
         let context = current(acl)?.handle;
         let streams = acl.queues.streams_where(|stream| stream.context == context);
-        let outcomes: Vec<_> = streams.into_iter().map(|stream| acl.drain(stream)).collect();
+        let outcomes: Vec<_> = streams.into_iter().map(|it| wait_for_stream(acl, it)).collect();
         outcomes.into_iter().collect()
     }
 
@@ -177,7 +211,9 @@ export! {
     Plain fn aclrtDeviceEnablePeerAccess(acl, peer: i32, flags: u32) {
         require!(flags == 0, "the flags must be 0");
         let direction = towards(acl, peer)?;
-        acl.vendor.peers.insert(direction);
+        if !acl.vendor.peers.insert(direction) && acl.vendor.quirk == Some(Quirk::PeerOnce) {
+            return Err(Refusal::answer(ACL_ERROR_RT_DRV_INTERNAL_ERROR, "it is enabled already"));
+        }
         Ok(())
     }
 

@@ -2,11 +2,12 @@
 
 use std::ffi::c_void;
 
-use sim_core::{Area, Result, Space, Target, Work, export, require};
+use sim_core::{Area, Refusal, Result, Space, Target, Work, export, require};
 
 use crate::abi::*;
 use crate::context::current;
-use crate::stream::own_stream;
+use crate::profile::Quirk;
+use crate::stream::running_stream;
 use crate::{SIMULATOR, Session};
 
 /// Checks a copy's two ends against each other and against the direction that the caller gave.
@@ -77,9 +78,10 @@ fn enqueue(
     starts: [usize; 2],
     stream: aclrtStream,
 ) -> Result {
-    let (stream, here) = (own_stream(acl, stream)?, current(acl)?.device);
+    let (stream, here) = (running_stream(acl, stream)?, current(acl)?.device);
     let is_aligned = starts.iter().all(|start| start.is_multiple_of(64));
-    require!(is_aligned => ACL_ERROR_RT_ADDR_UNALIGNED, "an address is not a multiple of 64");
+    let is_allowed = is_aligned || !acl.vendor.profile.needs_aligned_copies();
+    require!(is_allowed => ACL_ERROR_RT_ADDR_UNALIGNED, "an address is not a multiple of 64");
     for end in ends {
         let is_locked = match end.space {
             Space::Pageable | Space::PartlyRegistered => false,
@@ -88,10 +90,26 @@ fn enqueue(
         };
         require!(is_locked, "it queues a copy of pageable memory");
     }
-    acl.enqueue(stream, work(ends))
+    let out_of_reach = match acl.vendor.quirk {
+        Some(Quirk::PrivatePinned) => has_foreign_end(ends, Space::Pinned, here),
+        Some(Quirk::NeedsP2pPolicy) => has_foreign_end(ends, Space::Device, here),
+        _ => false,
+    };
+    acl.enqueue(stream, if out_of_reach { Work::Fail } else { work(ends) })
 }
 
-fn fill(acl: &Session, dst: *mut c_void, max: usize, value: i32, count: usize) -> Result<Work> {
+/// Whether an end is memory in `space` that came from another device than `here`.
+fn has_foreign_end(ends: [Target; 2], space: Space, here: usize) -> bool {
+    ends.iter().any(|end| end.space == space && end.device != Some(here))
+}
+
+fn fill(
+    acl: &Session,
+    dst: *mut c_void,
+    max: usize,
+    value: i32,
+    count: usize,
+) -> Result<(Work, Space)> {
     let here = current(acl)?.device;
     require!(0 < count && count <= max => ACL_ERROR_RT_PARAM_INVALID, "it fills {count} of {max}");
     let dst = acl.memory.locate(Area::flat(dst.expose_provenance(), count), here)?;
@@ -99,7 +117,7 @@ fn fill(acl: &Session, dst: *mut c_void, max: usize, value: i32, count: usize) -
     require!(is_acls, "it fills host memory that ACL did not allocate");
     require!(dst.space == Space::Pinned || dst.device == Some(here), "it fills another device");
     require!(max <= dst.capacity, "maxCount is more than the destination holds");
-    Ok(Work::Fill(dst.bytes, vec![value as u8]))
+    Ok((Work::Fill(dst.bytes, vec![value as u8]), dst.space))
 }
 
 export! {
@@ -108,6 +126,10 @@ export! {
         kind: aclrtMemcpyKind,
     ) {
         let ends = flat(acl, (dst, dst_max), (src, count), kind)?;
+        let is_peer = has_foreign_end(ends, Space::Device, current(acl)?.device);
+        if is_peer && acl.vendor.quirk == Some(Quirk::NeedsP2pPolicy) {
+            return Err(Refusal::answer(ACL_ERROR_RT_DRV_INTERNAL_ERROR, "the peer is out of reach"));
+        }
         if dst.addr() == src.addr() { Ok(()) } else { acl.perform(work(ends)) }
     }
 
@@ -141,14 +163,20 @@ export! {
     }
 
     Plain fn aclrtMemset(acl, dst: *mut c_void, max: usize, value: i32, count: usize) {
-        let work = fill(acl, dst, max, value, count)?;
+        let (work, _) = fill(acl, dst, max, value, count)?;
         acl.perform(work)
     }
 
     Plain fn aclrtMemsetAsync(
         acl, dst: *mut c_void, max: usize, value: i32, count: usize, stream: aclrtStream,
     ) {
-        let (work, stream) = (fill(acl, dst, max, value, count)?, own_stream(acl, stream)?);
+        let (work, space) = fill(acl, dst, max, value, count)?;
+        let stream = running_stream(acl, stream)?;
+        // The runtime writes host memory itself, at once, whatever the stream holds.
+        if space == Space::Pinned {
+            return acl.perform(work);
+        }
+        acl.vendor.filled_bytes += count as u64;
         acl.enqueue(stream, work)
     }
 }

@@ -1,13 +1,15 @@
 //! A simulated AscendCL runtime, for tests. See `sim-core` for how it behaves and is started.
 //!
-//! It follows the vendor's documents, and where releases differ takes the strictest. What they
-//! forbid is a violation here even if the real runtime lets it pass.
+//! It follows the source of the vendor's runtime, and where releases differ takes the strictest.
+//! What the documents forbid is a violation here even if the real runtime lets it pass.
 
 #![cfg(target_os = "linux")]
 
 mod abi;
 mod context;
 mod copy;
+mod failure;
+mod init;
 mod memory;
 mod profile;
 mod stream;
@@ -19,7 +21,7 @@ use sim_core::launch::{ACL, Driver};
 use sim_core::{Code, Point, Refusal, Result, Vendor, require};
 
 use crate::abi::*;
-use crate::profile::Profile;
+use crate::profile::{Profile, Quirk};
 
 sim_core::simulator!(Acl);
 
@@ -30,6 +32,15 @@ const DEVICE_MEMORY: usize = 512 << 20;
 /// What a graph capture in global mode bars on every thread that has not relaxed its own mode.
 const BARRED_BY_CAPTURE: &[&str] = &["aclrtMemcpy", "aclrtMemcpy2d", "aclrtMemset"];
 
+/// What works before `aclInit`, from CANN 8.5 on.
+const NEEDS_NO_INIT: &[&str] = &[
+    "aclrtGetCurrentContext",
+    "aclrtGetDeviceCount",
+    "aclrtGetRunMode",
+    "aclrtGetVersion",
+    "aclsysGetVersionNum",
+];
+
 thread_local! {
     /// A C string. It has no destructor, so that it outlives the caller's thread-local values.
     static RECENT_ERROR: Cell<[u8; 256]> = const { Cell::new([0; 256]) };
@@ -37,7 +48,17 @@ thread_local! {
 
 struct Acl {
     profile: Profile,
-    is_initialised: bool,
+    quirk: Option<Quirk>,
+    init: init::State,
+    failures: failure::State,
+    /// Who is told of a device being set or reset, with its argument.
+    state_callbacks: Vec<(aclrtDeviceStateCallback, usize)>,
+    /// The handle of each device's default context, which it keeps across a reset.
+    default_handles: BTreeMap<usize, aclrtContext>,
+    was_reset_by_force: bool,
+    /// The bytes that fills of device memory have sent over the bus.
+    filled_bytes: u64,
+    host_functions: u64,
     contexts: BTreeMap<usize, context::Context>,
     /// The directions in which peer access is enabled.
     peers: BTreeSet<(usize, usize)>,
@@ -66,9 +87,20 @@ impl Vendor for Acl {
     const FAILURE_IS_STICKY: bool = false;
 
     fn new(profile: &str) -> Option<Self> {
+        let (profile, quirk) = match profile.split_once('+') {
+            Some((profile, quirk)) => (profile, Some(Quirk::named(quirk)?)),
+            None => (profile, None),
+        };
         Some(Self {
             profile: Profile::named(profile)?,
-            is_initialised: false,
+            quirk,
+            init: init::State::default(),
+            failures: failure::State::default(),
+            state_callbacks: Vec::new(),
+            default_handles: BTreeMap::new(),
+            was_reset_by_force: false,
+            filled_bytes: 0,
+            host_functions: 0,
             contexts: BTreeMap::new(),
             peers: BTreeSet::new(),
             event_places: BTreeMap::new(),
@@ -87,8 +119,13 @@ impl Vendor for Acl {
         if self.profile.is_stub {
             return Err(Refusal::answer(ACL_ERROR_COMPILING_STUB_MODE, ""));
         }
-        let is_ready = self.is_initialised || function == "aclInit";
-        require!(is_ready => ACL_ERROR_UNINITIALIZE, "ACL is not initialised");
+        if !self.init.has_started && function != "aclInit" {
+            let may_ask = NEEDS_NO_INIT.contains(&function);
+            require!(may_ask => ACL_ERROR_UNINITIALIZE, "ACL is not initialised");
+            if self.profile.version < 16 {
+                return Err(Refusal::answer(ACL_ERROR_UNINITIALIZE, "ACL is not initialised"));
+            }
+        }
         let is_barred = BARRED_BY_CAPTURE.contains(&function)
             && !self.global_captures.is_empty()
             && stream::CAPTURE_MODE.get() == ACL_MODEL_RI_CAPTURE_MODE_GLOBAL;
@@ -115,5 +152,13 @@ impl Vendor for Acl {
     /// A device may stay set, since a thread cannot be rid of its context.
     fn leaks(&self) -> Vec<String> {
         self.lost_to_resets.clone()
+    }
+
+    fn forces_leaks(&self) -> bool {
+        self.failures.has_stopped_a_context()
+    }
+
+    fn count(&self, what: &str) -> Option<u64> {
+        (what == "filled bytes").then_some(self.filled_bytes)
     }
 }

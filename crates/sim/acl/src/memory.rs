@@ -3,10 +3,11 @@
 use std::ffi::c_void;
 use std::ptr::with_exposed_provenance_mut as pointer;
 
-use sim_core::{Area, Refusal, Registration, Result, Space, export, put, require};
+use sim_core::{Area, Refusal, Registration, Result, Space, export, page_size, put, require};
 
 use crate::abi::*;
 use crate::context::current;
+use crate::profile::Quirk;
 use crate::{SIMULATOR, Session};
 
 fn register(
@@ -17,13 +18,18 @@ fn register(
 ) -> Result<Option<usize>> {
     let device = current(acl)?.device;
     acl.vendor.offer(acl.vendor.profile.is_a2)?;
+    if acl.vendor.quirk == Some(Quirk::NoRegistration) {
+        return Err(Refusal::answer(ACL_ERROR_RT_DRV_INTERNAL_ERROR, "the driver refuses"));
+    }
     let area = Area::flat(address.expose_provenance(), size as usize);
-    let is_aligned = area.start.is_multiple_of(4096);
-    require!(is_aligned => ACL_ERROR_RT_ADDR_UNALIGNED, "the address is not a multiple of 4096");
+    let is_aligned = area.start.is_multiple_of(page_size());
+    require!(is_aligned => ACL_ERROR_RT_ADDR_UNALIGNED, "the address does not start a page");
     let known = ACL_HOST_REG_MAPPED | ACL_HOST_REG_PINNED;
     require!(flags != 0 && flags & !known == 0, "the flags are {flags:#x}");
-    if acl.memory.registration_over(area, Some(device)).is_some() {
-        return Err(Refusal::answer(ACL_ERROR_RT_PARAM_INVALID, "it is registered already"));
+    // The runtime has one table for the process, whatever the device.
+    if acl.memory.registration_over(area, None).is_some() {
+        let code = ACL_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
+        return Err(Refusal::answer(code, "it is registered already"));
     }
     let space = acl.memory.locate(area, device)?.space;
     require!(!matches!(space, Space::Device | Space::Alias), "it is not host memory");

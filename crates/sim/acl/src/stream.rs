@@ -7,6 +7,8 @@ use sim_core::{Machine, Refusal, Result, Work, export, put, require};
 
 use crate::abi::*;
 use crate::context::{current, live};
+use crate::failure::{check_running, wait_for_event, wait_for_stream};
+use crate::profile::Quirk;
 use crate::{SIMULATOR, Session};
 
 /// A flag of the simulator's own, for an event from `aclrtCreateEventExWithFlag`.
@@ -30,6 +32,20 @@ pub(crate) fn own_stream(acl: &mut Session, stream: aclrtStream) -> Result<aclrt
     let is_own = current(acl)?.handle == acl.queues.stream(stream)?.context;
     require!(is_own => ACL_ERROR_RT_STREAM_CONTEXT, "the stream belongs to another context");
     Ok(stream)
+}
+
+/// A stream of the current context that takes more work.
+pub(crate) fn running_stream(acl: &mut Session, stream: aclrtStream) -> Result<aclrtStream> {
+    let (stream, context) = (own_stream(acl, stream)?, current(acl)?.handle);
+    check_running(acl, context)?;
+    Ok(stream)
+}
+
+/// Whether an event has been reached. Only in stop-on-failure mode does this report failed work.
+fn query(acl: &mut Session, event: aclrtEvent) -> Result<bool> {
+    let context = acl.queues.event(event)?.context;
+    check_running(acl, context)?;
+    acl.poll(event)
 }
 
 /// The flags of an event, which must be of the current device.
@@ -69,17 +85,17 @@ export! {
     Releases fn aclrtDestroyStream(acl, stream: aclrtStream) {
         require!(stream != 0, "the stream is null");
         own_stream(acl, stream)?;
-        let drained = acl.drain(stream);
+        let drained = wait_for_stream(acl, stream);
         acl.queues.destroy_stream(stream).and(drained)
     }
 
     Plain fn aclrtSynchronizeStream(acl, stream: aclrtStream) {
         let stream = any_stream(acl, stream)?;
-        acl.drain(stream)
+        wait_for_stream(acl, stream)
     }
 
     Plain fn aclrtStreamWaitEvent(acl, stream: aclrtStream, event: aclrtEvent) {
-        let (stream, flags) = (own_stream(acl, stream)?, own_event(acl, event)?);
+        let (stream, flags) = (running_stream(acl, stream)?, own_event(acl, event)?);
         require!(flags & ACL_EVENT_SYNC != 0, "the event was not created with ACL_EVENT_SYNC");
         require!(!acl.queues.stream(stream)?.is_capturing, "a graph waits for an outside event");
         let point = acl.queues.event(event)?.point.clone();
@@ -95,8 +111,13 @@ export! {
     Plain fn aclrtLaunchHostFunc(
         acl, stream: aclrtStream, function: aclrtHostFunc, argument: *mut c_void,
     ) {
-        let stream = own_stream(acl, stream)?;
-        acl.enqueue(stream, Work::Call(function, argument.expose_provenance()))
+        let stream = running_stream(acl, stream)?;
+        acl.enqueue(stream, Work::Call(function, argument.expose_provenance()))?;
+        acl.vendor.host_functions += 1;
+        if acl.vendor.quirk == Some(Quirk::HostFunctionFailsLate) && acl.vendor.host_functions > 1 {
+            return Err(Refusal::answer(ACL_ERROR_RT_DRV_INTERNAL_ERROR, "its wait was not queued"));
+        }
+        Ok(())
     }
 
     Plain fn aclrtCreateEvent(acl, event: *mut aclrtEvent) {
@@ -126,7 +147,7 @@ export! {
     }
 
     Plain fn aclrtRecordEvent(acl, event: aclrtEvent, stream: aclrtStream) {
-        let (stream, flags) = (own_stream(acl, stream)?, own_event(acl, event)?);
+        let (stream, flags) = (running_stream(acl, stream)?, own_event(acl, event)?);
         if acl.vendor.event_places.contains_key(&event) {
             require!(flags & REUSABLE != 0, "only an Ex event may be recorded again");
         } else {
@@ -142,15 +163,12 @@ export! {
 
     Plain fn aclrtSynchronizeEvent(acl, event: aclrtEvent) {
         own_event(acl, event)?;
-        let event = acl.queues.event(event)?;
-        require!(!event.is_captured, "it waits for an event that was captured into a graph");
-        event.point.clone().map_or(Ok(()), |point| acl.reach(&point))
+        wait_for_event(acl, event)
     }
 
-    // Neither query reports failed work.
     Plain fn aclrtQueryEventStatus(acl, event: aclrtEvent, status: *mut aclrtEventRecordedStatus) {
         own_event(acl, event)?;
-        put(status, match acl.poll(event)? {
+        put(status, match query(acl, event)? {
             true => ACL_EVENT_RECORDED_STATUS_COMPLETE,
             false => ACL_EVENT_RECORDED_STATUS_NOT_READY,
         })
@@ -158,7 +176,7 @@ export! {
 
     Plain fn aclrtQueryEvent(acl, event: aclrtEvent, status: *mut aclrtEventStatus) {
         require!(own_event(acl, event)? & REUSABLE == 0, "it does not take an Ex event");
-        put(status, match acl.poll(event)? {
+        put(status, match query(acl, event)? {
             true => ACL_EVENT_STATUS_COMPLETE,
             false => ACL_EVENT_STATUS_NOT_READY,
         })

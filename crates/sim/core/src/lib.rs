@@ -40,7 +40,8 @@ pub use refusal::{Code, Refusal, Result};
 #[cfg(target_os = "linux")]
 pub use {
     memory::{Memory, Region, Registration, Space, Target},
-    queues::{Event, Point, Queues, Stream, Work},
+    pages::page_size,
+    queues::{Event, Failure, Point, Queues, Stream, Work},
     session::{Machine, Session},
     simulator::{Role, Simulator, Vendor, put},
 };

@@ -90,11 +90,15 @@ fn poisoned_tile() -> Option<&'static File> {
 
 /// Whether the process has something mapped at every one of those addresses.
 pub(crate) fn is_mapped(address: usize, len: usize) -> bool {
-    // SAFETY: neither call changes memory: an asynchronous `msync` only checks its range.
-    unsafe {
-        let offset = address % libc::sysconf(libc::_SC_PAGESIZE) as usize;
-        libc::msync(pointer(address - offset).cast(), len + offset, libc::MS_ASYNC) == 0
-    }
+    let offset = address % page_size();
+    // SAFETY: it changes no memory: an asynchronous `msync` only checks its range.
+    unsafe { libc::msync(pointer(address - offset).cast(), len + offset, libc::MS_ASYNC) == 0 }
+}
+
+/// The bytes in one of the system's pages.
+pub fn page_size() -> usize {
+    // SAFETY: it only reads a setting.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
 pub(crate) fn pointer(address: usize) -> *mut u8 {

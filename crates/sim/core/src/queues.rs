@@ -21,7 +21,8 @@ type Clock = BTreeMap<usize, u64>;
 /// A place in a stream.
 #[derive(Clone)]
 pub struct Point {
-    pub(crate) stream: usize,
+    /// The stream.
+    pub stream: usize,
     pub(crate) count: u64,
     /// What is over on other streams once it is reached.
     after: Clock,
@@ -126,6 +127,15 @@ pub struct Event {
     pub(crate) polls: u32,
 }
 
+/// Work that failed on the device.
+#[derive(Clone, Copy)]
+pub struct Failure {
+    /// The stream that ran it.
+    pub stream: usize,
+    /// That stream's context.
+    pub context: usize,
+}
+
 /// Every stream and event.
 #[derive(Default)]
 pub struct Queues {
@@ -136,6 +146,8 @@ pub struct Queues {
     pub(crate) failure_is_sticky: bool,
     /// Whether that has happened.
     pub is_lost: bool,
+    /// Work that failed without stopping everything, for the vendor to act on and take away.
+    pub failures: Vec<Failure>,
 }
 
 impl Queues {
@@ -296,7 +308,10 @@ impl Queues {
                 }
                 Some(Work::Mark(time)) => drop(time.set(Instant::now())),
                 Some(Work::Fail) if self.failure_is_sticky => self.lose(),
-                Some(Work::Fail) => stream.failed = Some(stream.done + 1),
+                Some(Work::Fail) => {
+                    stream.failed = Some(stream.done + 1);
+                    self.failures.push(Failure { stream: handle, context: stream.context });
+                }
                 Some(work) => work.perform(),
             }
             self.pop(handle);
@@ -311,7 +326,7 @@ impl Queues {
     }
 
     /// The host has seen `point` reached, and so everything before it.
-    pub(crate) fn observe(&mut self, point: &Point) {
+    pub fn observe(&mut self, point: &Point) {
         for (handle, &count) in point.after.iter().chain([(&point.stream, &point.count)]) {
             if let Some(stream) = self.streams.get_mut(handle) {
                 stream.unseen.drain(..stream.unseen.partition_point(|access| access.0 <= count));

@@ -89,9 +89,14 @@ impl<V: Vendor> Session<V> {
         Ok(())
     }
 
+    /// Blocks until the work before `point` has run. The host learns nothing from it.
+    pub fn run_until(&mut self, point: &Point) -> Result {
+        self.run_to(point.stream, point.count)
+    }
+
     /// Blocks until `point` is reached. It fails if the work before it in its stream did.
     pub fn reach(&mut self, point: &Point) -> Result {
-        self.run_to(point.stream, point.count)?;
+        self.run_until(point)?;
         self.queues.observe(point);
         let failed = self.queues.streams.get(&point.stream).and_then(|stream| stream.failed);
         if self.queues.is_lost || failed.is_some_and(|number| number <= point.count) {

@@ -37,6 +37,16 @@ pub trait Vendor: Sized + Send + 'static {
 
     /// What it holds beyond memory, streams and events that has not been given back.
     fn leaks(&self) -> Vec<String>;
+
+    /// Whether it can no longer confirm that work has ended, so that a correct program must leak.
+    fn forces_leaks(&self) -> bool {
+        false
+    }
+
+    /// A figure of its own that tests can ask for by name.
+    fn count(&self, _what: &str) -> Option<u64> {
+        None
+    }
 }
 
 /// How a call takes part in a fault.
@@ -136,6 +146,11 @@ impl<V: Vendor> Simulator<V> {
         read(&self.lock().vendor)
     }
 
+    /// Locks the machine for a function that returns no code, and so takes no part in a fault.
+    pub fn session(&'static self) -> Session<V> {
+        Session::new(self)
+    }
+
     /// Runs one call of the driver, and returns its code.
     pub fn call(
         &'static self,
@@ -200,7 +215,7 @@ impl<V: Vendor> Simulator<V> {
     }
 
     /// Counts the calls of a function, or all `calls`, `faults` acted out, `violations`, or `live`
-    /// things that have not been given back.
+    /// things that have not been given back, or gives a [figure of the vendor's](Vendor::count).
     ///
     /// # Safety
     ///
@@ -213,7 +228,10 @@ impl<V: Vendor> Simulator<V> {
             "faults" => machine.ledger.faults,
             "violations" => machine.ledger.violations,
             "live" => Self::leaks(&machine).len() as u64,
-            function => machine.ledger.calls.get(function).copied().unwrap_or(0),
+            name => {
+                let calls = machine.ledger.calls.get(name).copied();
+                calls.or_else(|| machine.vendor.count(name)).unwrap_or(0)
+            }
         }
     }
 
@@ -225,7 +243,8 @@ impl<V: Vendor> Simulator<V> {
         let machine = self.lock();
         let (leaks, violations) = (Self::leaks(&machine), machine.ledger.violations);
         // A lost device takes its memory with it.
-        if !machine.queues.is_lost && leaks.len() > machine.ledger.excused_leaks {
+        let may_leak = machine.queues.is_lost || machine.vendor.forces_leaks();
+        if !may_leak && leaks.len() > machine.ledger.excused_leaks {
             let (count, some) = (leaks.len(), leaks[..leaks.len().min(8)].join(", "));
             Self::quit(format_args!("{count} leaked at exit, among them: {some}"));
         }
@@ -266,7 +285,7 @@ pub unsafe fn put<T>(out: *mut T, value: T) -> Result {
     Ok(())
 }
 
-/// Declares a library's `SIMULATOR`, the two functions through which a test controls it, and the
+/// Declares a library's `SIMULATOR`, the functions through which a test controls it, and the
 /// destructor that judges the run. That runs after every `atexit` handler.
 #[macro_export]
 macro_rules! simulator {
@@ -286,6 +305,13 @@ macro_rules! simulator {
         unsafe extern "C" fn memhal_sim_arm(fault: *const std::ffi::c_char) {
             // SAFETY: a test passes a C string.
             unsafe { SIMULATOR.arm(fault) }
+        }
+
+        #[unsafe(no_mangle)]
+        extern "C" fn memhal_sim_queue_failure(stream: usize) -> i32 {
+            SIMULATOR.call("memhal_sim_queue_failure", $crate::Role::Plain, |session| {
+                session.enqueue(stream, $crate::Work::Fail)
+            })
         }
 
         #[unsafe(no_mangle)]

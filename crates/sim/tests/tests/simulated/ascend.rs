@@ -1,5 +1,7 @@
 //! What is peculiar to ACL.
 
+use std::sync::mpsc;
+
 use hal::{Place, Request, Support, Timing};
 use memhal::{Capabilities, DeviceClass, ErrorKind, Kind, Route, Rows};
 use sim_core::Fault;
@@ -17,7 +19,7 @@ fn each_machine_declares_only_what_it_has() {
             [Capabilities::MAPPED, Capabilities::TIMED_EVENTS, Capabilities::HOST_FUNCTIONS];
         let found = (abilities.map(|ability| info.has(ability)), info.class);
         let expected = match &*sim.case {
-            "a2" => ([true, true, true], DeviceClass::Discrete),
+            "a2" | "stop" => ([true, true, true], DeviceClass::Discrete),
             "inference" => ([false, true, true], DeviceClass::Discrete),
             "board" => ([true, true, true], DeviceClass::Integrated),
             _ => ([false, false, false], DeviceClass::Discrete),
@@ -80,7 +82,7 @@ fn a_copy_that_acl_cannot_queue_keeps_its_place_in_the_stream() {
         assert_eq!(result, bytes[64..164]);
         Ok(())
     })
-    .passes_on(Setup::every(&ACL).map(|setup| setup.seed(0)));
+    .passes_on(["a2", "inference", "board", "old"].map(|name| Setup::new(&ACL, name).seed(0)));
 }
 
 #[test]
@@ -90,10 +92,12 @@ fn the_route_says_when_a_copy_would_block() {
         let (stream, pinned) = (device.stream()?, device.alloc::<u8>(256, Kind::Pinned)?);
         let mem = device.alloc::<u8>(256, Kind::Device)?;
         assert_eq!(stream.route(mem.view(64..99)?, pinned.view(128..163)?)?, Route::Direct);
-        assert_eq!(stream.route(mem.view(64..99)?, pinned.view(32..67)?)?, Route::Blocking);
+        // Of these machines only one has CANN 9.1, which queues a copy at any address.
+        let unaligned = if sim.case == "stop" { Route::Direct } else { Route::Blocking };
+        assert_eq!(stream.route(mem.view(64..99)?, pinned.view(32..67)?)?, unaligned);
         Ok(())
     })
-    .passes_on(Setup::every(&ACL));
+    .passes_on(ACL.profiles.iter().map(|it| Setup::new(&ACL, it.name).case(it.name)));
 }
 
 #[test]
@@ -168,7 +172,11 @@ fn recording_is_refused_before_the_driver_would_block() {
         }
         Ok(())
     })
-    .passes_on(["inference", "board"].map(|name| Setup::new(&ACL, name).seed(0)));
+    .passes_on([
+        Setup::new(&ACL, "inference").seed(0),
+        // Without its version, the board's CANN counts as one from before its events grew.
+        Setup::new(&ACL, "board").lacking(&["aclrtGetVersion"]).seed(0),
+    ]);
 }
 
 #[test]
@@ -208,19 +216,69 @@ fn more_work_than_there_are_events_can_be_queued() {
 }
 
 #[test]
-fn a_failure_reaches_the_stream_that_waited_for_it() {
+fn a_long_fill_sends_only_its_start_over_the_bus() {
     Scenario::new(|sim| {
-        let device = sim.open(0)?;
-        let (first, second) = (device.stream()?, device.stream()?);
-        let (mut middle, mut end) = (device.upload(&[0u8; 64])?, device.alloc(64, Kind::Pinned)?);
-        sim.arm(Fault::Work(1));
-        first.fill(&mut middle, 1)?;
-        second.copy(&mut end, &middle)?;
-        let error = end.read().unwrap_err();
-        assert_eq!((error.kind(), error.code()), (ErrorKind::DeviceLost, Some(507_013)));
+        let len = 32 << 20;
+        let mut mem = sim.open(0)?.alloc::<u8>(len, Kind::Device)?;
+        mem.view_mut(3..)?.fill(7)?;
+        assert!(mem.to_vec()? == [vec![0; 3], vec![7; len - 3]].concat());
+        // One fill zeroed it, and one wrote the sevens.
+        assert!(sim.count("filled bytes") <= 2 * (257 << 10), "{}", sim.count("filled bytes"));
         Ok(())
     })
-    .passes_on(Setup::every(&ACL).map(|setup| setup.seed(0)));
+    .passes_on([Setup::best(&ACL)]);
+}
+
+#[test]
+fn a_host_function_is_dropped_once_and_never_run_when_acl_fails_after_queueing_it() {
+    Scenario::new(|_| {
+        let queue = hal_ascend::open(0)?.create_queue()?;
+        let (ran, results) = mpsc::channel();
+        // The first function holds the stream, so that the second cannot start before its error.
+        let (release, released) = mpsc::channel::<()>();
+        queue.call(Box::new(move || _ = released.recv()))?;
+        assert!(queue.call(Box::new(move || ran.send(()).unwrap())).is_err());
+        assert_eq!(results.try_recv(), Err(mpsc::TryRecvError::Disconnected));
+        drop(release);
+        queue.synchronize()
+    })
+    .passes_on([Setup::new(&ACL, "a2+host-function-fails-late")]);
+}
+
+#[test]
+fn a_driver_that_refuses_to_register_memory_declares_neither_way() {
+    Scenario::new(|sim| {
+        let device = sim.open(0)?;
+        let both = Capabilities::MAPPED | Capabilities::ATTACH_HOST;
+        assert!(!device.info().capabilities.intersects(both));
+        let mut mem = device.alloc::<u8>(4096, Kind::Host)?;
+        mem.write()?.fill(5);
+        mem.attach_or_copy(&device)?;
+        assert_eq!((mem.kind(), mem.to_vec()?), (Kind::Device, vec![5; 4096]));
+        Ok(())
+    })
+    .passes_on([Setup::new(&ACL, "a2+no-registration")]);
+}
+
+#[test]
+fn memory_that_is_registered_already_is_refused_as_unsupported() {
+    Scenario::new(|sim| {
+        let (first, second) = (sim.open(0)?, sim.open(1)?);
+        let mut mem = first.alloc::<u8>(1 << 16, Kind::Host)?;
+        mem.attach(&first)?;
+        let error = mem.attach(&second).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Unsupported);
+        assert!(error.to_string().contains("one device at a time"), "{error}");
+        mem.detach(&first)?;
+
+        let address = mem.host_ptr()?.addr().get();
+        sim.enter(0);
+        sim.call("aclrtHostRegisterV2", [address, 1 << 16, 2]);
+        assert_eq!(mem.attach(&second).unwrap_err().kind(), ErrorKind::Unsupported);
+        sim.call("aclrtHostUnregister", [address]);
+        mem.attach(&second)
+    })
+    .passes_on([Setup::best(&ACL)]);
 }
 
 #[test]
@@ -248,7 +306,7 @@ fn a_registration_that_gives_no_address_is_an_error() {
 }
 
 #[test]
-fn calls_fail_and_drops_are_quiet_once_the_application_has_finalised_acl() {
+fn calls_fail_and_drops_are_quiet_once_acl_has_shut_down() {
     Scenario::new(|sim| {
         let mem = sim.open(0)?.upload(&[1u8])?;
         sim.arm(Fault::Shutdown(1));

@@ -40,6 +40,9 @@ fn a_missing_symbol_is_named() {
         Setup::best(&ACL)
             .lacking(&["aclrtQueryEvent", "aclrtQueryEventStatus"])
             .case("lacks the symbol aclrtQueryEventStatus"),
+        Setup::best(&ACL)
+            .lacking(&["aclrtExceptionInfoCallbackRegister", "rtRegTaskFailCallbackByModule"])
+            .case("lacks the symbol aclrtExceptionInfoCallbackRegister"),
         Setup::best(&CUDA).lacking(&["cuMemAlloc_v2"]).case("lacks cuMemAlloc_v2"),
     ]);
 }

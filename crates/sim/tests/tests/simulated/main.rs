@@ -7,6 +7,8 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod ascend;
+mod ascend_failures;
+mod ascend_guest;
 mod cuda;
 mod dlpack;
 mod faults;

@@ -96,11 +96,13 @@ const ON_ACL: &[Misstep] = &[
     ("destMax is more", |it| it.sim.try_call("aclrtMemcpy", [it.pinned + 1, LEN, it.device, 1, 2])),
     ("a race", |it| it.download(0) | it.sim.try_call("aclrtMemset", [it.device, 1, 0, 1])),
     ("did not allocate", |it| it.sim.try_call("aclrtMemset", [out(&mut 0u8), 1, 0, 1])),
-    ("multiple of 4096", |it| it.sim.try_call("aclrtHostRegisterV2", [it.pinned, 4096, 2])),
+    ("start a page", |it| it.sim.try_call("aclrtHostRegisterV2", [it.pinned, 4096, 2])),
     ("context is null", |it| it.sim.try_call("aclrtSetCurrentContext", [0])),
     ("more resets", |it| it.sim.try_call("aclrtResetDevice", [1])),
     ("default context", |it| it.sim.try_call("aclrtDestroyContext", [it.sim.current_context()])),
-    ("not initialised", |it| it.sim.try_call("aclFinalize", []) | it.download(0)),
+    ("a race", |it| {
+        it.download(0) | it.sim.try_call("aclrtMemsetAsync", [it.pinned, 1, 0, 1, it.streams[0]])
+    }),
     ("ACL_EVENT_SYNC", |it| {
         let event = it.sim.create("aclrtCreateEventWithFlag", [8, 0]);
         it.sim.try_call("aclrtStreamWaitEvent", [it.streams[0], event])
@@ -144,7 +146,7 @@ fn a_broken_rule_is_refused_and_fails_the_run() {
     let profiles: [(&Driver, _); 2] = [(&ACL, "inference"), (&CUDA, "peers")];
     for (driver, profile) in profiles {
         for (index, (complaint, _)) in missteps(driver.backend).enumerate() {
-            let profile = if complaint.contains("4096") { "a2" } else { profile };
+            let profile = if complaint.contains("page") { "a2" } else { profile };
             let outcome = scenario.run(&Setup::new(driver, profile).case(index));
             outcome.assert_caught(complaint);
             outcome.assert_caught("refused once");
