@@ -25,6 +25,12 @@ pub(crate) struct Machine {
     pub(crate) environment: Vec<(&'static str, OsString)>,
 }
 
+impl Machine {
+    fn title(&self) -> String {
+        format!("simulated {} profile {}", self.driver, self.profile)
+    }
+}
+
 /// The variables that make a process load `profile`, after building its driver.
 pub(crate) fn environment(
     project: &Project,
@@ -102,17 +108,42 @@ pub(crate) fn run_on(project: &Project, args: &Args, machines: &[Machine]) -> Re
 
 /// Runs the suite on one profile, and returns its report, or with text output just the counts.
 fn run_profile(project: &Project, args: &Args, machine: &Machine) -> Result<Value> {
-    let (backend, mut options) = (machine.backend.map(str::to_owned), args.options.clone());
-    if backend.is_none() && !options.iter().any(|option| option.starts_with("--filter")) {
-        options.push("--filter=pairs/".into());
+    if !args.json {
+        println!("== {}: {}", machine.title(), machine.about);
     }
+    let has = |name| args.options.iter().any(|option| option.starts_with(name));
+    let run = |choice| run_process(project, args, machine, choice);
+    if machine.backend.is_none() && !has("--filter") {
+        return run(Some("--filter=pairs/"));
+    }
+    if has("--filter") || has("--exclude") || machine.backend.and_then(Driver::of).is_none() {
+        return run(None);
+    }
+    // A simulator cannot check for leaks once a device is lost, so those cases get their own process.
+    let mut report = run(Some("--exclude=failure/"))?;
+    let failures = run(Some("--filter=failure/"))?;
+    for count in COUNTS {
+        let both = [&report, &failures].map(|part| part[count].as_u64().unwrap_or(0));
+        report[count] = both.iter().sum::<u64>().into();
+    }
+    if let Some(Value::Array(cases)) = report.get_mut("cases") {
+        cases.extend(failures["cases"].as_array().into_iter().flatten().cloned());
+    }
+    Ok(report)
+}
+
+/// Runs the suite once, with one more option to choose its cases.
+fn run_process(
+    project: &Project,
+    args: &Args,
+    machine: &Machine,
+    choice: Option<&str>,
+) -> Result<Value> {
+    let options = args.options.iter().map(String::as_str).chain(choice).map(Into::into).collect();
+    let backend = machine.backend.map(str::to_owned);
     let one = Args { backend, json: args.json, simulate: false, options };
     let mut command = Command::from(conformance::command(project, &one)?);
     command.envs(machine.environment.clone()).stdout(Stdio::piped());
-    let title = format!("simulated {} profile {}", machine.driver, machine.profile);
-    if !args.json {
-        println!("== {title}: {}", machine.about);
-    }
 
     let mut child = command.spawn()?;
     let output = BufReader::new(child.stdout.take().context("the suite has no output")?);
@@ -130,7 +161,7 @@ fn run_profile(project: &Project, args: &Args, machine: &Machine) -> Result<Valu
 
     // A simulator judges the process as it exits, after the suite has counted its cases.
     if !status.success() && report["failed"].as_u64().unwrap_or(0) == 0 {
-        eprintln!("FAIL  {title}: memhal conformance ended with {status}");
+        eprintln!("FAIL  {}: memhal conformance ended with {status}", machine.title());
         report["failed"] = 1.into();
     }
     report["backend"] = machine.backend.into();

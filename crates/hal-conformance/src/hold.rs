@@ -1,5 +1,7 @@
 //! Stalling a stream without hanging the case.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -15,6 +17,8 @@ const HEAD_START: Duration = Duration::from_millis(10);
 /// A stalled stream. It is released on any way out of the case, and when patience runs out.
 pub(crate) struct Hold {
     delay: mpsc::Sender<Duration>,
+    /// Set just before the stream is released, so nothing that waited for the stream sees it unset.
+    is_released: Arc<AtomicBool>,
     /// Whether it was told to release the stream in time.
     watchdog: JoinHandle<bool>,
 }
@@ -28,12 +32,15 @@ impl Context {
         self.warm_up()?;
         let stall = self.hook(stream, |_| Ok(()), |hooks, launch, ()| hooks.stall(launch))?;
         let ((delay, told), patience) = (mpsc::channel(), self.patience);
+        let is_released = Arc::new(AtomicBool::new(false));
+        let release_flag = Arc::clone(&is_released);
         let watchdog = thread::spawn(move || {
             let answer = told.recv_timeout(patience).map(thread::sleep);
+            release_flag.store(true, Ordering::SeqCst);
             drop(stall);
             answer != Err(RecvTimeoutError::Timeout)
         });
-        Ok(Hold { delay, watchdog })
+        Ok(Hold { delay, is_released, watchdog })
     }
 
     fn warm_up(&self) -> Verdict {
@@ -71,7 +78,20 @@ impl Hold {
         Ok(())
     }
 
-    /// Runs a `call` that must wait for the stream, which is released a moment into it.
+    /// Runs a `call` that must wait for the stream, and fails if it returns before the release.
+    pub(crate) fn must_block<T>(self, call: impl FnOnce() -> Verdict<T>) -> Verdict<T> {
+        let is_released = Arc::clone(&self.is_released);
+        self.release_during(|| {
+            let value = call()?;
+            ensure!(
+                is_released.load(Ordering::SeqCst),
+                "a call did not wait for the stalled stream"
+            );
+            Ok(value)
+        })
+    }
+
+    /// Runs a `call` that may wait for the stream, which is released a moment into it.
     pub(crate) fn release_during<T>(self, call: impl FnOnce() -> Verdict<T>) -> Verdict<T> {
         _ = self.delay.send(HEAD_START);
         let result = call();

@@ -5,10 +5,10 @@ use std::sync::mpsc;
 
 use memhal::{Arg, ArgMut, Device, DeviceClass, Error, Launch, Result};
 
-/// Runs a kernel and stalls a stream on one device, which is how the suite proves zero copy,
-/// ordering and overlap.
+/// Runs a kernel, stalls a stream and makes work fail on one device, which is how the suite proves
+/// zero copy, ordering, overlap and the reporting of failures.
 ///
-/// Both methods are called inside [`Stream::launch`](memhal::Stream::launch), perhaps on several
+/// The methods are called inside [`Stream::launch`](memhal::Stream::launch), perhaps on several
 /// threads at once, and queue their work on [`Launch::raw_stream`]. One that answers
 /// [`Unsupported`](memhal::ErrorKind::Unsupported) skips the cases that need it, with that reason.
 pub trait Hooks: Send + Sync {
@@ -35,6 +35,14 @@ pub trait Hooks: Send + Sync {
     /// block, and other streams go on running copies and kernels.
     fn stall(&self, _launch: &Launch<'_>) -> Result<Stall> {
         Err(Error::unsupported("this device has no hook to stall a stream"))
+    }
+
+    /// Queues work that is accepted now and fails on the device when it runs, without blocking.
+    ///
+    /// The failure may lose the device for the rest of the process, so the suite calls this only
+    /// after every other case has run.
+    fn fail(&self, _launch: &Launch<'_>) -> Result<()> {
+        Err(Error::unsupported("this device has no hook to make work fail"))
     }
 }
 

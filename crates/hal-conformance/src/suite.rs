@@ -76,6 +76,11 @@ impl Suite {
                 }
             }
         }
+        for index in 0..count {
+            for (name, case) in cases::that_lose_devices() {
+                note(self.run_case(name, [index], move |[device]| case(device)));
+            }
+        }
         report
     }
 

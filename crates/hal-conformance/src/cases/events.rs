@@ -41,7 +41,7 @@ fn an_event_stays_pending_behind_a_stall(cx: &Context) -> Verdict {
     let after = stream.record()?;
     before.synchronize()?;
     stays_pending(|| after.is_complete())?;
-    hold.release_during(|| {
+    hold.must_block(|| {
         stream.synchronize()?;
         ensure!(after.is_complete()?, "it is pending on a stream that has been synchronised");
         Ok(())

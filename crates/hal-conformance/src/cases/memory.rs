@@ -14,26 +14,41 @@ cases!(OneDevice:
     exhausted_memory_is_an_error_that_passes,
 );
 
-/// Fails if each round of `cycle`, which uses so many bytes of `kind` and gives them back, costs
-/// free memory. One round that costs none is enough, since other programs move the figure too.
+/// Fails if most rounds of `cycle`, which uses so many bytes of `kind` and gives them back, cost free
+/// memory. Other programs move the figure too, so no single round decides.
 fn does_not_leak(cx: &Context, kind: Kind, cycle: impl Fn(usize) -> Verdict) -> Verdict {
-    const ROUNDS: usize = 12;
+    const MAJORITY: usize = 5;
     let is_the_hosts = kind != Kind::Device || cx.info().has(Capabilities::SHARES_HOST_MEMORY);
-    let gauge = || {
-        let own = cx.device.available_memory().ok().filter(|_| kind == Kind::Device);
-        own.or_else(|| host_free_memory().filter(|_| is_the_hosts))
-    };
     cx.device.trim()?;
+    let has_own_gauge = kind == Kind::Device && cx.device.available_memory().is_ok();
+    let gauge = || match has_own_gauge {
+        true => cx.device.available_memory().ok(),
+        false if is_the_hosts => host_free_memory(),
+        false => None,
+    };
     let Some(mut free) = gauge() else { return skip("nothing reports how much of it is free") };
     let size = (cx.room() / 2).clamp(MIB, 32 * MIB);
-    for _ in 0..ROUNDS {
+    // Every process on the machine moves the host's figure, so it shows only a large leak.
+    let tolerance = if is_the_hosts { size / 2 } else { size / 32 };
+    let (mut clean, mut costly) = (0, 0);
+    while clean < MAJORITY {
         cycle(size)?;
-        let before = std::mem::replace(&mut free, gauge().unwrap_or(0));
-        if before.saturating_sub(free) < size / 2 {
-            return Ok(());
+        let Some(now) = gauge() else {
+            return Err(Stop::fail("free memory is no longer reported"));
+        };
+        let cost = free.saturating_sub(now);
+        free = now;
+        if cost < tolerance {
+            clean += 1;
+        } else {
+            costly += 1;
         }
+        ensure!(
+            costly < MAJORITY,
+            "in {costly} rounds {size} bytes were freed, and some never came back: last, {cost}"
+        );
     }
-    Err(Stop::fail(format_args!("{size} bytes were freed {ROUNDS} times and never came back")))
+    Ok(())
 }
 
 fn raw_buffers_do_not_leak(cx: &Context) -> Verdict {

@@ -20,6 +20,7 @@ mod basics;
 mod copy;
 mod engine;
 mod events;
+mod failure;
 mod fill;
 mod foreign;
 mod large;
@@ -68,6 +69,11 @@ pub(crate) fn of_one_device() -> impl Iterator<Item = (String, OneDevice)> {
 
 pub(crate) fn of_two_devices() -> impl Iterator<Item = (String, TwoDevices)> {
     named(("pairs", pairs::CASES))
+}
+
+/// The cases that may lose a device, and so come after all the others.
+pub(crate) fn that_lose_devices() -> impl Iterator<Item = (String, OneDevice)> {
+    named(("failure", failure::CASES))
 }
 
 fn named<F: Copy>((group, cases): (&str, &[(&str, F)])) -> impl Iterator<Item = (String, F)> {

@@ -120,7 +120,7 @@ fn blocking_reads_wait_for_a_write(cx: &Context) -> Verdict {
             let hold = cx.stall(&it.first)?;
             it.first.copy(&mut it.mem, &it.source)?;
             ensure!(!it.mem.is_ready(Access::Read)?, "it is ready before it is written");
-            hold.release_during(|| same(&read(&mut it)?, &it.new))
+            hold.must_block(|| same(&read(&mut it)?, &it.new))
         })
     })
 }
@@ -138,7 +138,7 @@ fn blocking_writes_wait_for_a_read(cx: &Context) -> Verdict {
             let hold = cx.stall(&it.first)?;
             it.first.copy(&mut it.sink, &it.mem)?;
             ensure!(!it.mem.is_ready(Access::Write)?, "it is ready before it has been read");
-            hold.release_during(|| Ok(write(&mut it.mem)?))?;
+            hold.must_block(|| Ok(write(&mut it.mem)?))?;
             same(&it.sink.to_vec()?, &it.old)?;
             same(&it.mem.to_vec()?, &[9; LEN])
         })
@@ -170,12 +170,12 @@ fn parts_inherit_work_and_pass_it_on(cx: &Context) -> Verdict {
         let hold = cx.stall(&it.first)?;
         it.first.copy(&mut it.mem, &it.source)?;
         let tail = it.mem.split_off(LEN / 2)?;
-        hold.release_during(|| same(&tail.to_vec()?, &it.new[LEN / 2..]))?;
+        hold.must_block(|| same(&tail.to_vec()?, &it.new[LEN / 2..]))?;
 
         let (mut tail, hold) = (tail, cx.stall(&it.first)?);
         it.first.copy(&mut tail, it.source.view(..LEN / 2)?)?;
         it.mem.join(tail)?;
-        hold.release_during(|| same(&it.mem.to_vec()?, &it.new[..LEN / 2].repeat(2)))
+        hold.must_block(|| same(&it.mem.to_vec()?, &it.new[..LEN / 2].repeat(2)))
     })
 }
 
@@ -183,12 +183,12 @@ fn a_slice_is_copied_in_stream_order_and_then_left_alone(cx: &Context) -> Verdic
     each_scene(cx, |mut it| {
         let (mut slice, hold) = (it.old.clone(), cx.stall(&it.first)?);
         it.first.copy(&mut it.mem, &it.source)?;
-        hold.release_during(|| {
+        hold.must_block(|| {
             it.first.copy(&mut slice, &it.mem)?;
             same(&slice, &it.new)
         })?;
         let (hold, earlier) = (cx.stall(&it.first)?, it.first.record()?);
-        hold.release_during(|| {
+        hold.must_block(|| {
             it.first.copy(&mut it.sink, &slice)?;
             slice.fill(0);
             ensure!(earlier.is_complete()?, "the copy overtook its stream's earlier work");
@@ -208,6 +208,6 @@ fn tracking_again_waits_for_untracked_work(cx: &Context) -> Verdict {
         let hold = cx.stall(&it.first)?;
         it.first.copy(&handle, &it.source)?;
         let mem = handle.into_tracked()?;
-        hold.release_during(|| same(&mem.to_vec()?, &it.new))
+        hold.must_block(|| same(&mem.to_vec()?, &it.new))
     })
 }

@@ -7,7 +7,7 @@ use crate::context::{Context, KIB, MIB};
 use crate::hold::stays_pending;
 use crate::model::{Copies, Home, Mode, OFFSETS};
 use crate::shape::Shape;
-use crate::verdict::{Stop, Verdict, checking, ensure, for_each, on_threads, refused, same};
+use crate::verdict::{Stop, Verdict, checking, ensure, for_each, on_threads, refused, same, skip};
 
 cases!(TwoDevices:
     every_shape_joins_every_pair_of_kinds,
@@ -170,9 +170,23 @@ fn pinned_memory_serves_both_devices(from: &Context, to: &Context) -> Verdict {
 fn host_memory_attaches_to_both_devices(from: &Context, to: &Context) -> Verdict {
     from.require(Capabilities::ATTACH_HOST).and(to.require(Capabilities::ATTACH_HOST))?;
     let (data, mut between) = (from.random(LEN), from.attached(LEN)?);
-    between.attach(&to.device)?;
+    let both = between.attach(&to.device);
     let (src, mut dst) = (from.device.upload(&data)?, to.device.alloc(LEN, Kind::Device)?);
     from.device.stream()?.copy(&mut between, &src)?;
+    // One driver may allow a single registration. The memory must then be able to move across.
+    let backend = |cx: &Context| cx.info().id.split(':').next().map(str::to_owned);
+    if let Err(refusal) = &both
+        && refusal.kind() == ErrorKind::Unsupported
+        && backend(from) == backend(to)
+    {
+        ensure!(between.is_attached(&from.device), "the refusal detached it");
+        between.detach(&from.device)?;
+        between.attach(&to.device)?;
+        to.device.stream()?.copy(&mut dst, &between)?;
+        same(&dst.to_vec()?, &data)?;
+        return skip(refusal);
+    }
+    both?;
     to.device.stream()?.copy(&mut dst, &between)?;
     same(&dst.to_vec()?, &data)?;
 

@@ -18,6 +18,7 @@ cases!(OneDevice:
     attached_memory_holds_zeros,
     large_memory_holds_zeros,
     unzeroed_memory_holds_what_is_written,
+    zeroing_a_reused_block_waits_for_its_last_owner,
 );
 
 const LEN: usize = 12 * KIB;
@@ -185,5 +186,23 @@ fn unzeroed_memory_holds_what_is_written(cx: &Context) -> Verdict {
             mem.view_mut(100..)?.copy_from(&data[100..])?;
             same(&mem.to_vec()?, &data)
         })
+    })
+}
+
+/// The stream's next allocation takes the block at once, while an upload from it is still queued.
+fn zeroing_a_reused_block_waits_for_its_last_owner(cx: &Context) -> Verdict {
+    let cx = cx.private()?;
+    let stream = cx.device.stream()?;
+    for_each(cx.own_kinds(), |kind| {
+        let (data, mut old) = (cx.random(LEN), stream.alloc(LEN, kind)?);
+        old.copy_from_slice(&data)?;
+        let (mut first, mut second) = (cx.device.upload(&[1; LEN])?, cx.device.upload(&[1; LEN])?);
+        cx.stall(&stream)?.release_during(|| {
+            stream.copy(&mut first, &old)?;
+            drop(old);
+            Ok(stream.copy(&mut second, &stream.alloc::<u8>(LEN, kind)?)?)
+        })?;
+        checking("the old block's copy", || same(&first.to_vec()?, &data))?;
+        checking("the new block's copy", || same(&second.to_vec()?, ZEROS))
     })
 }

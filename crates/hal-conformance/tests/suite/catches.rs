@@ -5,7 +5,7 @@ use std::time::Duration;
 use hal::Capabilities;
 use hal_conformance::{Outcome, Suite};
 
-use crate::flawed::{Flaw, subject};
+use crate::flawed::{Flaw, failing, subject};
 
 fn outcome(suite: Suite, case: &str) -> Outcome {
     let mut report = suite.filter(case).run(|_| {});
@@ -65,7 +65,28 @@ fn a_write_into_the_guard_bytes() {
 }
 
 #[test]
+fn a_fill_of_host_memory_that_overtakes_its_stream() {
+    let cases = [
+        "fill/a_queued_fill_keeps_its_place_behind_a_stall",
+        "zeroing/zeroing_a_reused_block_waits_for_its_last_owner",
+    ];
+    assert_catches(Flaw::EagerHostFills, "differ", &cases);
+}
+
+#[test]
+fn an_event_that_hides_failed_work() {
+    const CASE: &str = "failure/failed_work_is_never_reported_as_success";
+    // The seed chooses which call is the first to ask.
+    for seed in 0..16 {
+        let suite = |flaw| Suite::new([failing(flaw)]).seed(seed);
+        assert_eq!(outcome(suite(Flaw::None), CASE), Outcome::Passed, "seed {seed}");
+        assert_fails(suite(Flaw::SilentEvents), CASE, "reported success");
+    }
+}
+
+#[test]
 fn a_leak() {
+    assert_catches(Flaw::LeaksALittle, "never came back", &["memory/raw_buffers_do_not_leak"]);
     assert_catches(Flaw::Leaks, "never came back", &["memory/raw_buffers_do_not_leak"]);
     // The pool takes more than each round asks for, so the card fills up first.
     assert_catches(Flaw::Leaks, "the card is full", &["memory/device_memory_does_not_leak"]);

@@ -1,15 +1,17 @@
 //! The host's backend, posing as a small card, with one flaw.
 
+use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use hal::{
     Allocator, Buffer, BufferFlags, Capabilities, DeviceInfo, Error, ErrorKind, Event, Kind,
     Memcpy, Native, Place, Request, Result, Support, Timing,
 };
-use hal_conformance::{HostHooks, Subject};
+use hal_conformance::{Hooks, HostHooks, Subject};
+use memhal::Launch;
 
 const MEMORY: usize = 64 << 20;
 
@@ -26,6 +28,12 @@ pub(crate) enum Flaw {
     ShortCopies,
     /// Fills write one byte too many, where the buffer has one.
     LongFills,
+    /// Fills of pinned memory are made at once, on the calling thread.
+    EagerHostFills,
+    /// Only a queue's `synchronize` reports failed work, and events do not.
+    SilentEvents,
+    /// A sixteenth of each device buffer is never counted as free again.
+    LeaksALittle,
     /// Device memory is never counted as free again.
     Leaks,
     /// New buffers are flagged as zeroed, and are not.
@@ -40,6 +48,22 @@ pub(crate) fn subject(flaw: Flaw) -> Subject {
     without_hooks(flaw).with_hooks(HostHooks::for_device)
 }
 
+/// The card with only a hook to make work fail, which the host's hooks lack.
+pub(crate) fn failing(flaw: Flaw) -> Subject {
+    struct FailHook;
+
+    impl Hooks for FailHook {
+        fn fail(&self, launch: &Launch<'_>) -> Result<()> {
+            // SAFETY: a queue's handle is the address of its flag, and the launch keeps it alive.
+            let has_failed = unsafe { &*launch.raw_stream().cast::<AtomicBool>() };
+            has_failed.store(true, Ordering::SeqCst);
+            Ok(())
+        }
+    }
+
+    without_hooks(flaw).with_hooks(|_| Ok(Box::new(FailHook)))
+}
+
 pub(crate) fn without_hooks(flaw: Flaw) -> Subject {
     let mut info = hal_host::info();
     info.id = "flawed:0".into();
@@ -48,6 +72,9 @@ pub(crate) fn without_hooks(flaw: Flaw) -> Subject {
         Capabilities::POINTERS | Capabilities::HOST_FUNCTIONS | Capabilities::SHARES_HOST_MEMORY;
     if let Flaw::Claims(capability) = flaw {
         info.capabilities |= capability;
+    }
+    if flaw == Flaw::LeaksALittle {
+        info.capabilities -= Capabilities::SHARES_HOST_MEMORY;
     }
     let used = Arc::default();
     let open = move || -> Result<Box<dyn Allocator>> {
@@ -92,7 +119,8 @@ unsafe impl Allocator for Card {
     }
 
     fn create_queue(&self) -> Result<Box<dyn Memcpy>> {
-        Ok(Box::new(Queue { host: self.host.create_queue()?, flaw: self.flaw }))
+        let host = self.host.create_queue()?;
+        Ok(Box::new(Queue { host, has_failed: false.into(), flaw: self.flaw }))
     }
 
     fn copy_support(&self, dst: Place<'_>, src: Place<'_>) -> Support {
@@ -132,15 +160,38 @@ unsafe impl Buffer for Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        if self.flaw != Flaw::Leaks {
-            self.used.fetch_sub(self.charge, Ordering::Relaxed);
-        }
+        let leaked = match self.flaw {
+            Flaw::Leaks => self.charge,
+            Flaw::LeaksALittle => self.charge / 16,
+            _ => 0,
+        };
+        self.used.fetch_sub(self.charge - leaked, Ordering::Relaxed);
     }
 }
 
 struct Queue {
     host: Box<dyn Memcpy>,
+    /// Whether work has failed that `synchronize` has yet to report.
+    has_failed: AtomicBool,
     flaw: Flaw,
+}
+
+/// An event behind failed work.
+struct FailedEvent;
+
+fn failure<T>() -> Result<T> {
+    Err(Error::new(ErrorKind::Driver, "a task failed"))
+}
+
+// SAFETY: it never reports completion.
+unsafe impl Event for FailedEvent {
+    fn is_complete(&self) -> Result<bool> {
+        failure()
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        failure()
+    }
 }
 
 // SAFETY: as for `Card`.
@@ -154,6 +205,13 @@ unsafe impl Memcpy for Queue {
     unsafe fn fill(&self, dst: &dyn Buffer, mut range: Range<usize>, pattern: &[u8]) -> Result<()> {
         match self.flaw {
             Flaw::LongFills if pattern.len() == 1 => range.end = dst.size().min(range.end + 1),
+            Flaw::EagerHostFills
+                if dst.downcast_ref::<Block>().is_some_and(|it| it.charge == 0) =>
+            {
+                let idle = hal_host::open().create_queue()?;
+                // SAFETY: the caller's terms, but for the order. The stream that it overtakes is stalled.
+                return unsafe { idle.fill(dst, range, pattern) }.and(idle.synchronize());
+            }
             Flaw::PanicsInFills => panic!("the driver fell over"),
             Flaw::HangsInFills => loop {
                 std::thread::park();
@@ -168,10 +226,17 @@ unsafe impl Memcpy for Queue {
         if self.flaw == Flaw::EarlyEvents {
             return hal_host::open().create_queue()?.record(Timing::Untimed);
         }
+        if self.has_failed.load(Ordering::SeqCst) && self.flaw != Flaw::SilentEvents {
+            return Ok(Box::new(FailedEvent));
+        }
         self.host.record(Timing::Untimed)
     }
 
     fn wait(&self, event: &dyn Event) -> Result<()> {
+        if event.downcast_ref::<FailedEvent>().is_some() {
+            self.has_failed.store(true, Ordering::SeqCst);
+            return Ok(());
+        }
         match self.flaw {
             Flaw::DropsWaits => Ok(()),
             Flaw::BlocksInWaits => event.synchronize(),
@@ -180,7 +245,12 @@ unsafe impl Memcpy for Queue {
     }
 
     fn synchronize(&self) -> Result<()> {
-        self.host.synchronize()
+        self.host.synchronize()?;
+        if self.has_failed.swap(false, Ordering::SeqCst) { failure() } else { Ok(()) }
+    }
+
+    fn native(&self) -> *mut c_void {
+        self.has_failed.as_ptr().cast()
     }
 
     fn call(&self, function: Box<dyn FnOnce() + Send>) -> Result<()> {

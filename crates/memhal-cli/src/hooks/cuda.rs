@@ -110,6 +110,10 @@ impl Hooks for CudaHooks {
         };
         queued.map(|()| stall)
     }
+
+    fn fail(&self, launch: &Launch<'_>) -> Result<()> {
+        super::simulated::fail(&self.0.library, launch)
+    }
 }
 
 impl Drop for Resources {

@@ -6,6 +6,8 @@ mod ascend;
 mod cuda;
 #[cfg(feature = "opencl")]
 mod opencl;
+#[cfg(any(feature = "ascend", feature = "cuda"))]
+mod simulated;
 
 use hal_conformance::{HostHooks, Subject};
 use memhal::{Error, Result};
