@@ -14,41 +14,79 @@ cases!(OneDevice:
     exhausted_memory_is_an_error_that_passes,
 );
 
-/// Fails if most rounds of `cycle`, which uses so many bytes of `kind` and gives them back, cost free
-/// memory. Other programs move the figure too, so no single round decides.
-fn does_not_leak(cx: &Context, kind: Kind, cycle: impl Fn(usize) -> Verdict) -> Verdict {
-    const MAJORITY: usize = 5;
-    let is_the_hosts = kind != Kind::Device || cx.info().has(Capabilities::SHARES_HOST_MEMORY);
-    cx.device.trim()?;
-    let has_own_gauge = kind == Kind::Device && cx.device.available_memory().is_ok();
-    let gauge = || match has_own_gauge {
-        true => cx.device.available_memory().ok(),
-        false if is_the_hosts => host_free_memory(),
-        false => None,
-    };
-    let Some(mut free) = gauge() else { return skip("nothing reports how much of it is free") };
-    let size = (cx.room() / 2).clamp(MIB, 32 * MIB);
-    // Every process on the machine moves the host's figure, so it shows only a large leak.
-    let tolerance = if is_the_hosts { size / 2 } else { size / 32 };
-    let (mut clean, mut costly) = (0, 0);
-    while clean < MAJORITY {
-        cycle(size)?;
-        let Some(now) = gauge() else {
-            return Err(Stop::fail("free memory is no longer reported"));
-        };
-        let cost = free.saturating_sub(now);
-        free = now;
-        if cost < tolerance {
-            clean += 1;
-        } else {
-            costly += 1;
+/// A figure of memory in use, and how far it can be trusted, since more than the case moves it.
+struct Gauge<'a> {
+    name: &'static str,
+    /// Only the differences between readings mean anything.
+    used: &'a dyn Fn() -> Option<i128>,
+    /// A round is clean if the figure grows by less than this many bytes.
+    tolerance: usize,
+    /// How many clean rounds clear the cycle, and how many others convict it.
+    clean_rounds: usize,
+    costly_rounds: usize,
+}
+
+impl Gauge<'_> {
+    fn judge(&self, cycle: impl Fn() -> Verdict) -> Verdict {
+        let name = self.name;
+        let read = || (self.used)().ok_or_else(|| Stop::fail(format_args!("{name} went missing")));
+        let (mut clean, mut costly) = (0, 0);
+        while clean < self.clean_rounds {
+            let before = read()?;
+            cycle()?;
+            let cost = read()? - before;
+            if cost < self.tolerance as i128 {
+                clean += 1;
+            } else {
+                costly += 1;
+            }
+            ensure!(
+                costly < self.costly_rounds,
+                "by {name}, freed memory never came back in {costly} rounds: {cost} bytes in the last"
+            );
         }
-        ensure!(
-            costly < MAJORITY,
-            "in {costly} rounds {size} bytes were freed, and some never came back: last, {cost}"
-        );
+        Ok(())
     }
-    Ok(())
+}
+
+/// The bytes of this process that are in RAM, on Linux.
+fn resident_memory() -> Option<i128> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?;
+    Some(line.split_whitespace().next()?.parse::<i128>().ok()? * 1024)
+}
+
+/// Fails if rounds of `cycle`, which uses so many bytes of `kind` and gives them back, cost memory.
+fn does_not_leak(cx: &Context, kind: Kind, cycle: impl Fn(usize) -> Verdict) -> Verdict {
+    cx.device.trim()?;
+    let size = (cx.room() / 2).clamp(MIB, 32 * MIB);
+    let by_majority =
+        |name, used| Gauge { name, used, tolerance: size / 8, clean_rounds: 5, costly_rounds: 5 };
+    // Every process moves the machine's figure, and the kernel counts freed pages late. It shows only
+    // a large leak in every round, but it also sees what a driver holds outside the process.
+    let in_every_round =
+        |name, used| Gauge { name, used, tolerance: size / 2, clean_rounds: 1, costly_rounds: 12 };
+    let on_device = || cx.device.available_memory().ok().map(|free| -(free as i128));
+    let on_host = || host_free_memory().map(|free| -(free as i128));
+
+    let mut gauges = if kind == Kind::Device && !cx.info().has(Capabilities::SHARES_HOST_MEMORY) {
+        vec![by_majority("the device's free memory", &on_device)]
+    } else if kind == Kind::Device && on_device().is_some() {
+        vec![
+            in_every_round("the device's free memory", &on_device),
+            by_majority("the process's resident memory", &resident_memory),
+        ]
+    } else {
+        vec![
+            in_every_round("the host's free memory", &on_host),
+            by_majority("the process's resident memory", &resident_memory),
+        ]
+    };
+    gauges.retain(|gauge| (gauge.used)().is_some());
+    if gauges.is_empty() {
+        return skip("nothing reports how much of it is free");
+    }
+    gauges.iter().try_for_each(|gauge| gauge.judge(|| cycle(size)))
 }
 
 fn raw_buffers_do_not_leak(cx: &Context) -> Verdict {

@@ -86,6 +86,8 @@ fn an_event_that_hides_failed_work() {
 
 #[test]
 fn a_leak() {
+    #[cfg(target_os = "linux")]
+    assert_catches(Flaw::LeaksPinned, "never came back", &["memory/pinned_memory_does_not_leak"]);
     assert_catches(Flaw::LeaksALittle, "never came back", &["memory/raw_buffers_do_not_leak"]);
     assert_catches(Flaw::Leaks, "never came back", &["memory/raw_buffers_do_not_leak"]);
     // The pool takes more than each round asks for, so the card fills up first.

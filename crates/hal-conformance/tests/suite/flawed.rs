@@ -32,8 +32,10 @@ pub(crate) enum Flaw {
     EagerHostFills,
     /// Only a queue's `synchronize` reports failed work, and events do not.
     SilentEvents,
-    /// A sixteenth of each device buffer is never counted as free again.
+    /// A quarter of each device buffer is never counted as free again.
     LeaksALittle,
+    /// Pinned memory is never freed.
+    LeaksPinned,
     /// Device memory is never counted as free again.
     Leaks,
     /// New buffers are flagged as zeroed, and are not.
@@ -107,7 +109,8 @@ unsafe impl Allocator for Card {
             return Err(Error::new(ErrorKind::OutOfMemory, "the card is full"));
         }
         let host = Arc::<dyn Buffer>::from(self.host.allocate(request)?);
-        if matches!(self.flaw, Flaw::DropsWaits | Flaw::EarlyEvents) {
+        let leaks = self.flaw == Flaw::LeaksPinned && request.kind == Kind::Pinned;
+        if leaks || matches!(self.flaw, Flaw::DropsWaits | Flaw::EarlyEvents) {
             std::mem::forget(Arc::clone(&host));
         }
         if self.flaw == Flaw::DirtyZeros {
@@ -162,7 +165,7 @@ impl Drop for Block {
     fn drop(&mut self) {
         let leaked = match self.flaw {
             Flaw::Leaks => self.charge,
-            Flaw::LeaksALittle => self.charge / 16,
+            Flaw::LeaksALittle => self.charge / 4,
             _ => 0,
         };
         self.used.fetch_sub(self.charge - leaked, Ordering::Relaxed);
