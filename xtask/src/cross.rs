@@ -20,7 +20,7 @@ const PACKAGES: [&str; 3] = ["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross", "
 const RUNNER: &str = "CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER";
 
 /// The integration tests of host memory, and those on simulated devices.
-const HOST_SUITE: [&str; 4] = ["--test", "device", "--test", "host"];
+const HOST_SUITE: [&str; 6] = ["--test", "device", "--test", "host", "--test", "pages"];
 const SIMULATED_SUITE: [&str; 4] = ["--test", "core", "--test", "simulated"];
 /// These inject a fault at every call, each in a new process, which takes an emulator minutes.
 const SWEEPS: [&str; 4] = ["--skip", "_may_fail", "--skip", "_may_be_lost"];

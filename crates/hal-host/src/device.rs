@@ -4,14 +4,12 @@ use hal::{
     Allocator, Buffer, Capabilities, DeviceClass, DeviceInfo, Error, HostMemory, Kind, Memcpy,
     Native, Place, Request, Result, Support,
 };
+use hal_pages::{Pages, ReservedRange};
 
 use crate::buffer::{ALIGNMENT, HostBuffer};
-use crate::memcpy::{Queue, reach};
-use crate::page_type::HUGE;
-use crate::pages::Pages;
-use crate::{os, system};
+use crate::memcpy::{Queue, cpu_address};
 
-/// What the host is, and what it can do.
+/// Describes the host device and its capabilities, without opening it.
 pub fn info() -> DeviceInfo {
     let name = format!("{} host memory", std::env::consts::ARCH);
     let mut info = DeviceInfo::new("host", name, DeviceClass::Host);
@@ -25,11 +23,11 @@ pub fn info() -> DeviceInfo {
         | Capabilities::SHARES_HOST_MEMORY
         | Capabilities::TIMED_EVENTS
         | Capabilities::HOST_FUNCTIONS;
-    info.capabilities.set(Capabilities::VIRTUAL_MEMORY, os::HAS_VIRTUAL_MEMORY);
-    info.total_memory = system::total_memory();
-    info.max_allocation = system::capacity();
+    info.capabilities.set(Capabilities::VIRTUAL_MEMORY, ReservedRange::IS_SUPPORTED);
+    info.total_memory = hal_pages::total_memory();
+    info.max_allocation = hal_pages::max_allocation();
     info.alignment = ALIGNMENT;
-    info.granularity = HUGE;
+    info.granularity = ReservedRange::GRANULARITY;
     info
 }
 
@@ -58,8 +56,8 @@ unsafe impl Allocator for Host {
 
     fn allocate(&self, request: Request) -> Result<Box<dyn Buffer>> {
         Ok(match request.kind {
-            // Attaching, locking and protecting act on whole pages, so it shares none.
-            Kind::Host => Box::new(Pages::fitted(request.size)?),
+            // Attaching, locking and protecting act on whole pages, so this memory shares no page.
+            Kind::Host => Box::new(Pages::with_size(request.size)?),
             kind => Box::new(HostBuffer::allocate(request.size, kind)?),
         })
     }
@@ -69,7 +67,11 @@ unsafe impl Allocator for Host {
     }
 
     fn copy_support(&self, dst: Place<'_>, src: Place<'_>) -> Support {
-        if reach(dst).and(reach(src)).is_some() { Support::Queued } else { Support::No }
+        if cpu_address(dst).is_some() && cpu_address(src).is_some() {
+            Support::Queued
+        } else {
+            Support::No
+        }
     }
 
     /// `synchronize` cannot fail, and returns only when every job has run.
@@ -78,7 +80,7 @@ unsafe impl Allocator for Host {
     }
 
     fn available_memory(&self) -> Result<usize> {
-        system::available_memory()
+        hal_pages::available_memory()
             .ok_or_else(|| Error::unsupported("this system does not report free memory"))
     }
 
@@ -106,6 +108,6 @@ unsafe impl Allocator for Host {
     }
 
     fn reserve(&self, size: usize) -> Result<Box<dyn Buffer>> {
-        os::reserve(size)
+        Ok(Box::new(ReservedRange::new(size)?))
     }
 }

@@ -1,4 +1,4 @@
-//! How far a queue has got.
+//! The progress of a queue, and events as points in it.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -15,8 +15,8 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 #[derive(Default)]
 pub(crate) struct Progress {
     finished: AtomicU64,
-    /// The lowest count that a sleeper waits for, so that no other job costs a wake-up.
-    wanted: Mutex<Option<u64>>,
+    /// The lowest count that a blocked thread waits for, so that no other job costs a wake-up.
+    next_wakeup: Mutex<Option<u64>>,
     advanced: Condvar,
 }
 
@@ -26,16 +26,16 @@ impl Progress {
     }
 
     pub(crate) fn wait_for(&self, count: u64) {
-        let mut wanted = lock(&self.wanted);
+        let mut next_wakeup = lock(&self.next_wakeup);
         while !self.has_reached(count) {
-            *wanted = Some(wanted.map_or(count, |other| other.min(count)));
-            wanted = self.advanced.wait(wanted).unwrap_or_else(PoisonError::into_inner);
+            *next_wakeup = Some(next_wakeup.map_or(count, |other| other.min(count)));
+            next_wakeup = self.advanced.wait(next_wakeup).unwrap_or_else(PoisonError::into_inner);
         }
     }
 
     pub(crate) fn advance(&self) {
         let finished = self.finished.fetch_add(1, Ordering::Release) + 1;
-        if lock(&self.wanted).take_if(|wanted| *wanted <= finished).is_some() {
+        if lock(&self.next_wakeup).take_if(|next_wakeup| *next_wakeup <= finished).is_some() {
             self.advanced.notify_all();
         }
     }

@@ -1,4 +1,9 @@
-//! A queue that runs behind its caller, on a thread of its own.
+//! A queue whose jobs run on a worker thread of its own.
+//!
+//! Callers append jobs under the queue's lock, and number them. The worker takes them in order, runs
+//! each with no lock held, and then advances the [`Progress`]. So the first `n` jobs have ended exactly
+//! when the progress has reached `n`, which is all that an event or `synchronize` waits for. The worker
+//! waits only for new jobs, and for events that were recorded before the job that names them.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -13,11 +18,11 @@ use hal::{
 
 use crate::buffer::HostBuffer;
 use crate::event::{HostEvent, Progress, lock};
+use crate::heap::out_of_memory;
 use crate::job::Job;
-use crate::system::exhausted;
 
-/// Where the CPU finds `place` at any time, if there is such an address.
-pub(crate) fn reach(place: Place<'_>) -> Option<NonNull<u8>> {
+/// The CPU address of `place`, if it has one that needs no mapping or cache maintenance.
+pub(crate) fn cpu_address(place: Place<'_>) -> Option<NonNull<u8>> {
     match place {
         Place::Host(address) => Some(address),
         Place::Buffer(buffer, _) if buffer.flags().contains(BufferFlags::BRACKETED) => None,
@@ -27,47 +32,48 @@ pub(crate) fn reach(place: Place<'_>) -> Option<NonNull<u8>> {
     }
 }
 
-fn address(place: Place<'_>) -> Result<NonNull<u8>> {
-    reach(place).ok_or_else(|| Error::unsupported("the host's queues cannot reach this buffer"))
+fn require_address(place: Place<'_>) -> Result<NonNull<u8>> {
+    cpu_address(place)
+        .ok_or_else(|| Error::unsupported("the host's queues cannot reach this buffer"))
 }
 
-fn keep<T: Copy>(items: &[T]) -> Result<Vec<T>> {
-    let mut kept = Vec::new();
-    kept.try_reserve_exact(items.len()).map_err(|_| exhausted(size_of_val(items)))?;
-    kept.extend_from_slice(items);
-    Ok(kept)
+fn try_to_vec<T: Copy>(items: &[T]) -> Result<Vec<T>> {
+    let mut copy = Vec::new();
+    copy.try_reserve_exact(items.len()).map_err(|_| out_of_memory(size_of_val(items)))?;
+    copy.extend_from_slice(items);
+    Ok(copy)
 }
 
-/// Its thread starts with the first job, and ends once the queue is dropped and drained.
+/// Its worker starts with the first job, and ends once the queue is dropped and drained.
 #[derive(Default)]
 pub(crate) struct Queue {
-    inbox: Arc<Inbox>,
+    jobs: Arc<JobQueue>,
     progress: Arc<Progress>,
 }
 
 #[derive(Default)]
-struct Inbox {
+struct JobQueue {
     state: Mutex<State>,
     changed: Condvar,
 }
 
 #[derive(Default)]
 struct State {
-    jobs: VecDeque<Job>,
+    pending: VecDeque<Job>,
     submitted: u64,
-    asleep: bool,
-    closed: bool,
+    is_worker_asleep: bool,
+    is_closed: bool,
 }
 
-impl Inbox {
-    /// Sleeps until there is a job, or never will be.
+impl JobQueue {
+    /// Waits for the next job. Returns `None` once the queue is closed and empty.
     fn next(&self) -> Option<Job> {
         let mut state = lock(&self.state);
-        while state.jobs.is_empty() && !state.closed {
-            state.asleep = true;
+        while state.pending.is_empty() && !state.is_closed {
+            state.is_worker_asleep = true;
             state = self.changed.wait(state).unwrap_or_else(PoisonError::into_inner);
         }
-        state.jobs.pop_front()
+        state.pending.pop_front()
     }
 }
 
@@ -76,31 +82,31 @@ impl Queue {
     ///
     /// The terms of use of [`Memcpy`] hold for any memory that `job` names.
     unsafe fn submit(&self, job: Job) -> Result<()> {
-        let mut state = lock(&self.inbox.state);
-        state.jobs.try_reserve(1).map_err(|_| exhausted(size_of::<Job>()))?;
+        let mut state = lock(&self.jobs.state);
+        state.pending.try_reserve(1).map_err(|_| out_of_memory(size_of::<Job>()))?;
         if state.submitted == 0 {
-            self.start()?;
+            self.spawn_worker()?;
         }
-        state.jobs.push_back(job);
+        state.pending.push_back(job);
         state.submitted += 1;
-        let wake = std::mem::take(&mut state.asleep);
+        let wake = std::mem::take(&mut state.is_worker_asleep);
         drop(state);
         if wake {
-            self.inbox.changed.notify_one();
+            self.jobs.changed.notify_one();
         }
         Ok(())
     }
 
-    fn start(&self) -> Result<()> {
-        let (inbox, progress) = (Arc::clone(&self.inbox), Arc::clone(&self.progress));
-        let serve = move || {
-            while let Some(job) = inbox.next() {
+    fn spawn_worker(&self) -> Result<()> {
+        let (jobs, progress) = (Arc::clone(&self.jobs), Arc::clone(&self.progress));
+        let work = move || {
+            while let Some(job) = jobs.next() {
                 // SAFETY: whoever submitted it keeps the terms until the progress passes it.
                 unsafe { job.run() };
                 progress.advance();
             }
         };
-        match std::thread::Builder::new().name("memhal-host".into()).spawn(serve) {
+        match std::thread::Builder::new().name("memhal-host".into()).spawn(work) {
             Ok(_) => Ok(()),
             Err(cause) => Err(Error::new(
                 ErrorKind::OutOfMemory,
@@ -110,14 +116,14 @@ impl Queue {
     }
 
     fn submitted(&self) -> u64 {
-        lock(&self.inbox.state).submitted
+        lock(&self.jobs.state).submitted
     }
 }
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        lock(&self.inbox.state).closed = true;
-        self.inbox.changed.notify_one();
+        lock(&self.jobs.state).is_closed = true;
+        self.jobs.changed.notify_one();
     }
 }
 
@@ -125,13 +131,15 @@ impl Drop for Queue {
 unsafe impl Memcpy for Queue {
     unsafe fn copy(&self, dst: Place<'_>, src: Place<'_>, size: usize) -> Result<()> {
         // SAFETY: the caller keeps the terms of use.
-        unsafe { self.submit(Job::Copy { dst: address(dst)?, src: address(src)?, size }) }
+        unsafe {
+            self.submit(Job::Copy { dst: require_address(dst)?, src: require_address(src)?, size })
+        }
     }
 
     unsafe fn fill(&self, dst: &dyn Buffer, range: Range<usize>, pattern: &[u8]) -> Result<()> {
-        let dst = address(Place::Buffer(dst, range.start))?;
+        let dst = require_address(Place::Buffer(dst, range.start))?;
         // SAFETY: the caller keeps the terms of use.
-        unsafe { self.submit(Job::Fill { dst, size: range.len(), pattern: keep(pattern)? }) }
+        unsafe { self.submit(Job::Fill { dst, size: range.len(), pattern: try_to_vec(pattern)? }) }
     }
 
     fn record(&self, timing: Timing) -> Result<Box<dyn Event>> {
@@ -161,11 +169,17 @@ unsafe impl Memcpy for Queue {
 
     unsafe fn copy_rows(&self, dst: Place<'_>, src: Place<'_>, rows: Rows) -> Result<()> {
         // SAFETY: the caller keeps the terms of use.
-        unsafe { self.submit(Job::Rows { dst: address(dst)?, src: address(src)?, rows }) }
+        unsafe {
+            self.submit(Job::Rows { dst: require_address(dst)?, src: require_address(src)?, rows })
+        }
     }
 
     unsafe fn copy_pieces(&self, dst: Place<'_>, src: Place<'_>, pieces: &[Piece]) -> Result<()> {
-        let job = Job::Pieces { dst: address(dst)?, src: address(src)?, pieces: keep(pieces)? };
+        let job = Job::Pieces {
+            dst: require_address(dst)?,
+            src: require_address(src)?,
+            pieces: try_to_vec(pieces)?,
+        };
         // SAFETY: the caller keeps the terms of use.
         unsafe { self.submit(job) }
     }

@@ -5,8 +5,7 @@
 use std::ptr::NonNull;
 use std::sync::mpsc::{Sender, channel};
 
-use hal::{Buffer, BufferFlags, ErrorKind, Kind, Memcpy, Place, Request, Timing};
-use hal_host::internal::Pages;
+use hal::{Buffer, ErrorKind, Kind, Memcpy, Place, Request, Timing};
 use hal_host::page_size;
 
 fn allocate(size: usize, kind: Kind) -> Box<dyn Buffer> {
@@ -38,20 +37,11 @@ fn host_memory_owns_whole_pages_and_has_no_kernel_address() {
 }
 
 #[test]
-fn huge_pages_start_and_end_on_two_mebibytes() {
-    let pages = Pages::huge((2 << 20) + 1).unwrap();
-    assert_eq!(pages.size(), 4 << 20);
-    assert_eq!(pages.address().addr().get() % (2 << 20), 0);
-    assert!(pages.flags().contains(BufferFlags::ZEROED));
-}
-
-#[test]
 fn more_than_ram_and_swap_can_never_fit() {
     let limit = hal_host::info().max_allocation;
     for size in [limit + 1, usize::MAX] {
         let error = hal_host::open().allocate(Request::new(size, Kind::Device)).err().unwrap();
         assert_eq!((error.kind(), error.limit()), (ErrorKind::TooLarge, Some(limit)));
-        assert_eq!(Pages::huge(size).unwrap_err().kind(), ErrorKind::TooLarge);
     }
 }
 

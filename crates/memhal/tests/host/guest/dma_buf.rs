@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::sync::Once;
 
 use hal::Buffer;
-use hal_host::internal::DmaBuf;
+use hal_pages::DmaBuf;
 use memhal::host::{adopt_dma_buf, dma_heap, udmabuf};
 use memhal::{Access, ErrorKind, Kind, Mem};
 use memmap2::{MmapMut, MmapOptions};

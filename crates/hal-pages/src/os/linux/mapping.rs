@@ -8,11 +8,12 @@ use std::ptr::{NonNull, null_mut};
 use hal::{Access, Error, ErrorKind, Result};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
+use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
 
-use super::{failed, page_size, refused};
-use crate::Protection;
-use crate::system::exhausted;
+use super::error::{allocation_error, syscall_error};
+use crate::protection::Protection;
+use crate::system::out_of_memory;
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
@@ -40,14 +41,14 @@ impl Mapping {
         Self::anonymous(size, alignment, page_size(), READ_WRITE, MapFlags::PRIVATE)
     }
 
-    /// The same from the kernel's reserve of huge pages of `page` bytes, a power of two.
+    /// As [`Self::new`], from the kernel's pool of huge pages of `page` bytes, a power of two.
     pub(crate) fn explicit_huge(size: usize, alignment: usize, page: usize) -> Result<Self> {
         let huge = MapFlags::hugetlb_with_size_log2(page.trailing_zeros())
             .ok_or_else(|| Error::unsupported(format!("no page has {page} bytes")))?;
         Self::anonymous(size, alignment, page, READ_WRITE, MapFlags::PRIVATE | huge)
     }
 
-    /// Maps more than is needed, which starts on some `page`, and trims both ends.
+    /// The kernel aligns a mapping only to its `page` size, so this maps more and trims both ends.
     pub(super) fn anonymous(
         size: usize,
         alignment: usize,
@@ -55,10 +56,10 @@ impl Mapping {
         access: ProtFlags,
         flags: MapFlags,
     ) -> Result<Self> {
-        let span = size.checked_add(alignment - page).ok_or_else(|| exhausted(size))?;
+        let span = size.checked_add(alignment - page).ok_or_else(|| out_of_memory(size))?;
         // SAFETY: the kernel chooses the address, so nothing is replaced.
         let start = unsafe { mm::mmap_anonymous(null_mut(), span, access, flags) }
-            .map_err(|errno| refused("mmap", errno, size))?;
+            .map_err(|errno| allocation_error("mmap", errno, size))?;
         let head = start.addr().wrapping_neg() % alignment;
         let address = start.wrapping_byte_add(head);
         // SAFETY: both ends lie in the new mapping, outside the part that is kept.
@@ -66,7 +67,7 @@ impl Mapping {
             unmap(start, head);
             unmap(address.wrapping_byte_add(size), span - head - size);
         }
-        Ok(Self { address: NonNull::new(address.cast()).ok_or_else(|| exhausted(size))?, size })
+        Ok(Self { address: NonNull::new(address.cast()).ok_or_else(|| out_of_memory(size))?, size })
     }
 
     /// The first `size` bytes of a file, shared with its other users.
@@ -89,7 +90,7 @@ impl Mapping {
         self.address.as_ptr().wrapping_add(offset).cast()
     }
 
-    /// Keeps transparent huge pages away. A kernel that refuses has none.
+    /// Turns transparent huge pages off. A kernel that refuses the advice has none anyway.
     pub(crate) fn advise_small(&self) {
         // SAFETY: this advice changes neither contents nor access.
         let _ = unsafe { mm::madvise(self.at(0), self.size, Advice::LinuxNoHugepage) };
@@ -101,7 +102,7 @@ impl Mapping {
         let _ = unsafe { mm::madvise(self.at(0), self.size, Advice::LinuxDontFork) };
     }
 
-    /// Puts memory behind whole pages.
+    /// Faults whole pages in.
     ///
     /// # Safety
     ///
@@ -112,7 +113,7 @@ impl Mapping {
         match unsafe { mm::madvise(self.at(range.start), range.len(), Advice::LinuxPopulateWrite) }
         {
             Ok(()) => {}
-            // Kernels before 5.14 do not know it.
+            // Kernels before 5.14 do not know this advice.
             Err(Errno::INVAL) => {
                 for offset in range.step_by(page_size()) {
                     // SAFETY: the byte is within the mapping; the rest is the caller's promise.
@@ -120,7 +121,7 @@ impl Mapping {
                 }
             }
             Err(errno) => {
-                return Err(exhausted(range.len()).with_call("madvise", errno.raw_os_error()));
+                return Err(out_of_memory(range.len()).with_call("madvise", errno.raw_os_error()));
             }
         }
         Ok(())
@@ -141,14 +142,15 @@ impl Mapping {
                 );
                 Error::new(kind, message).with_limit(limit).with_call("mlock", errno.raw_os_error())
             }
-            _ => refused("mlock", errno, size),
+            _ => allocation_error("mlock", errno, size),
         };
         Err(error.with_requested(size).context(format_args!("cannot lock {size} bytes")))
     }
 
     pub(crate) fn unlock(&self) -> Result<()> {
         // SAFETY: the pages are this value's own, and unlocking changes no contents.
-        unsafe { mm::munlock(self.at(0), self.size) }.map_err(|errno| failed("munlock", errno))
+        unsafe { mm::munlock(self.at(0), self.size) }
+            .map_err(|errno| syscall_error("munlock", errno))
     }
 
     /// # Safety
@@ -161,7 +163,7 @@ impl Mapping {
         flags.set(MprotectFlags::EXEC, protection.contains(Protection::EXECUTE));
         // SAFETY: the pages are this value's own; the rest is the caller's promise.
         unsafe { mm::mprotect(self.at(0), self.size, flags) }
-            .map_err(|errno| failed("mprotect", errno))
+            .map_err(|errno| syscall_error("mprotect", errno))
     }
 }
 

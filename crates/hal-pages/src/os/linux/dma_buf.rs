@@ -9,8 +9,9 @@ use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags, SeekFrom};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::ioctl::{Ioctl, IoctlOutput, Opcode, Setter, Updater, ioctl, opcode};
 
-use super::{Mapping, failed, refused};
-use crate::system::number_in;
+use super::error::{allocation_error, syscall_error};
+use super::mapping::Mapping;
+use crate::system::read_number;
 
 const HEAPS: &str = "/dev/dma_heap";
 
@@ -58,10 +59,14 @@ unsafe impl Ioctl for Udmabuf {
 fn open(path: &str, missing: impl FnOnce() -> String) -> Result<OwnedFd> {
     fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).map_err(|errno| match errno {
         Errno::NOENT => Error::unsupported(format!("{path} does not exist; {}", missing())),
+        Errno::ACCESS | Errno::PERM if cfg!(target_os = "android") => Error::unsupported(format!(
+            "Android's SELinux policy keeps this process from {path}; as a rule, an app may open only \
+             {HEAPS}/system"
+        )),
         Errno::ACCESS | Errno::PERM => {
             Error::unsupported(format!("this user may not open {path}; grant access with udev"))
         }
-        _ => failed("open", errno).context(path),
+        _ => syscall_error("open", errno).context(path),
     })
 }
 
@@ -79,7 +84,7 @@ pub(crate) fn dma_heap(heap: &str, size: usize) -> Result<OwnedFd> {
     let mut request = HeapAllocation { len: size as u64, fd: 0, fd_flags, heap_flags: 0 };
     // SAFETY: this is the structure that the opcode takes.
     unsafe { ioctl(&heap, Updater::<ALLOCATE, _>::new(&mut request)) }
-        .map_err(|errno| refused("DMA_HEAP_IOCTL_ALLOC", errno, size))?;
+        .map_err(|errno| allocation_error("DMA_HEAP_IOCTL_ALLOC", errno, size))?;
     // SAFETY: the call succeeded, so the descriptor is new and nobody else's.
     Ok(unsafe { OwnedFd::from_raw_fd(request.fd) })
 }
@@ -87,8 +92,13 @@ pub(crate) fn dma_heap(heap: &str, size: usize) -> Result<OwnedFd> {
 pub(crate) fn udmabuf(size: usize) -> Result<OwnedFd> {
     const CLOSE_ON_EXEC: u32 = 1;
     const LIMIT: &str = "/sys/module/udmabuf/parameters/size_limit_mb";
-    let device = open("/dev/udmabuf", || "load the udmabuf module, or use a dma-heap".to_owned())?;
-    let limit = number_in(LIMIT).map(|mebibytes| mebibytes.saturating_mul(1 << 20));
+    let advice = if cfg!(target_os = "android") {
+        "use the dma-heap \"system\""
+    } else {
+        "load the udmabuf module, or use a dma-heap"
+    };
+    let device = open("/dev/udmabuf", || advice.to_owned())?;
+    let limit = read_number(LIMIT).map(|mebibytes| mebibytes.saturating_mul(1 << 20));
     if let Some(limit) = limit.filter(|&limit| size > limit) {
         let message = format!("a udmabuf holds at most {limit} bytes; raise {LIMIT}");
         return Err(Error::new(ErrorKind::TooLarge, message)
@@ -96,25 +106,31 @@ pub(crate) fn udmabuf(size: usize) -> Result<OwnedFd> {
             .with_limit(limit));
     }
     let file = fs::memfd_create("memhal", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
-        .map_err(|errno| failed("memfd_create", errno))?;
-    fs::ftruncate(&file, size as u64).map_err(|errno| refused("ftruncate", errno, size))?;
-    fs::fcntl_add_seals(&file, SealFlags::SHRINK).map_err(|errno| failed("fcntl", errno))?;
+        .map_err(|errno| syscall_error("memfd_create", errno))?;
+    fs::ftruncate(&file, size as u64)
+        .map_err(|errno| allocation_error("ftruncate", errno, size))?;
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK).map_err(|errno| syscall_error("fcntl", errno))?;
     let request =
         Udmabuf { memfd: file.as_raw_fd(), flags: CLOSE_ON_EXEC, offset: 0, size: size as u64 };
     // SAFETY: the device is udmabuf, whose request this is.
-    unsafe { ioctl(&device, request) }.map_err(|errno| refused("UDMABUF_CREATE", errno, size))
+    unsafe { ioctl(&device, request) }
+        .map_err(|errno| allocation_error("UDMABUF_CREATE", errno, size))
 }
 
 /// Checks that `descriptor` is a dma-buf, and maps all of it for the access that its mode allows.
 pub(crate) fn map_dma_buf(descriptor: &OwnedFd) -> Result<(Mapping, Access)> {
-    let file_system = fs::fstatfs(descriptor).map_err(|errno| failed("fstatfs", errno))?.f_type;
-    let size = FILE_SYSTEMS
-        .contains(&file_system.into())
-        .then(|| usize::try_from(fs::seek(descriptor, SeekFrom::End(0)).ok()?).ok())
-        .flatten()
-        .filter(|&size| size > 0)
-        .ok_or_else(|| Error::invalid("the descriptor is not a dma-buf"))?;
-    let mode = fs::fcntl_getfl(descriptor).map_err(|errno| failed("fcntl", errno))?;
+    let file_system =
+        fs::fstatfs(descriptor).map_err(|errno| syscall_error("fstatfs", errno))?.f_type;
+    let mut size = 0;
+    // Seeking would move the offset of an ordinary file.
+    if FILE_SYSTEMS.contains(&file_system.into()) {
+        let end = fs::seek(descriptor, SeekFrom::End(0)).unwrap_or(0);
+        size = usize::try_from(end).unwrap_or(0);
+    }
+    if size == 0 {
+        return Err(Error::invalid("the descriptor is not a dma-buf"));
+    }
+    let mode = fs::fcntl_getfl(descriptor).map_err(|errno| syscall_error("fcntl", errno))?;
     let access = match mode & OFlags::RWMODE {
         OFlags::RDONLY => Access::Read,
         OFlags::RDWR => Access::Write,
@@ -122,7 +138,7 @@ pub(crate) fn map_dma_buf(descriptor: &OwnedFd) -> Result<(Mapping, Access)> {
     };
     let mapping =
         Mapping::shared(descriptor.as_fd(), size, access).map_err(|errno| match errno {
-            Errno::NOMEM => refused("mmap", errno, size),
+            Errno::NOMEM => allocation_error("mmap", errno, size),
             _ => Error::unsupported("the dma-buf's exporter does not let the CPU map it")
                 .with_call("mmap", errno.raw_os_error()),
         })?;
@@ -150,7 +166,7 @@ fn fences_signal_within(
         Access::Write => PollFlags::OUT,
     };
     let mut polled = [PollFd::new(descriptor, wanted)];
-    retry_on_intr(|| poll(&mut polled, timeout)).map_err(|errno| failed("poll", errno))?;
+    retry_on_intr(|| poll(&mut polled, timeout)).map_err(|errno| syscall_error("poll", errno))?;
     let events = polled[0].revents();
     if events.intersects(PollFlags::ERR | PollFlags::HUP | PollFlags::NVAL) {
         let message = format!("the kernel cannot report the dma-buf's fences: {events:?}");
@@ -171,16 +187,16 @@ pub(crate) fn end_access(descriptor: &OwnedFd, access: Access) -> Result<()> {
     sync(descriptor, access, END)
 }
 
-fn sync(descriptor: &OwnedFd, access: Access, edge: u64) -> Result<()> {
+fn sync(descriptor: &OwnedFd, access: Access, start_or_end: u64) -> Result<()> {
     const SYNC: Opcode = opcode::write::<u64>(b'b', 0);
     const READ: u64 = 1;
     const WRITE: u64 = 2;
-    let flags = edge | if access == Access::Read { READ } else { READ | WRITE };
+    let flags = start_or_end | if access == Access::Read { READ } else { READ | WRITE };
     loop {
         // SAFETY: `struct dma_buf_sync` is one 64-bit word of flags.
         match unsafe { ioctl(descriptor, Setter::<SYNC, u64>::new(flags)) } {
             Err(Errno::INTR | Errno::AGAIN) => {}
-            result => return result.map_err(|errno| failed("DMA_BUF_IOCTL_SYNC", errno)),
+            result => return result.map_err(|errno| syscall_error("DMA_BUF_IOCTL_SYNC", errno)),
         }
     }
 }

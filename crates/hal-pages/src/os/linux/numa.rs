@@ -7,7 +7,8 @@ use hal::{Error, ErrorKind, Result};
 use rustix::io::Errno;
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use super::{Mapping, failed};
+use super::error::syscall_error;
+use super::mapping::Mapping;
 use crate::os::Policy;
 
 const MPOL_PREFERRED: c_ulong = 1;
@@ -38,7 +39,7 @@ impl Mapping {
         let (start, size) = (self.at(range.start), range.len());
         // SAFETY: the kernel reads one bit fewer than it is told, which is all of `mask`. A policy
         // changes neither contents nor access.
-        call("mbind", || unsafe {
+        numa_syscall("mbind", || unsafe {
             libc::syscall(libc::SYS_mbind, start, size, mode, mask.as_ptr(), MAX_NODES + 1, flags)
         })
     }
@@ -46,15 +47,18 @@ impl Mapping {
 
 /// Writes the node of the page at each address, or a negative number for one that is not in RAM.
 pub(crate) fn nodes_of(pages: &[usize], nodes: &mut [i32]) -> Result<()> {
-    let (count, pages, nodes) = (pages.len().min(nodes.len()), pages.as_ptr(), nodes.as_mut_ptr());
-    let (this_process, targets, flags): (c_long, *const i32, c_long) = (0, std::ptr::null(), 0);
+    let count = pages.len().min(nodes.len());
+    let (pages, nodes) = (pages.as_ptr(), nodes.as_mut_ptr());
+    let this_process: c_long = 0;
+    let targets: *const i32 = std::ptr::null();
+    let flags: c_long = 0;
     // SAFETY: both arrays have `count` entries. With no targets, nothing moves or is touched.
-    call("move_pages", || unsafe {
+    numa_syscall("move_pages", || unsafe {
         libc::syscall(libc::SYS_move_pages, this_process, count, pages, targets, nodes, flags)
     })
 }
 
-fn call(name: &'static str, syscall: impl FnOnce() -> c_long) -> Result<()> {
+fn numa_syscall(name: &'static str, syscall: impl FnOnce() -> c_long) -> Result<()> {
     // Android's filter answers these calls by killing the application.
     if cfg!(target_os = "android") {
         return Err(Error::unsupported("Android has no NUMA placement"));
@@ -73,17 +77,19 @@ fn call(name: &'static str, syscall: impl FnOnce() -> c_long) -> Result<()> {
             ErrorKind::OutOfMemory,
             "the node is full, or the pages are pinned elsewhere",
         ),
-        _ => return Err(failed(name, errno)),
+        _ => return Err(syscall_error(name, errno)),
     };
     Err(error.with_call(name, errno.raw_os_error()))
 }
 
 /// Keeps the calling thread on `cpus`.
-pub(crate) fn run_on(cpus: &[usize]) -> Result<()> {
+pub(crate) fn set_affinity(cpus: &[usize]) -> Result<()> {
     let mut set = CpuSet::new();
-    cpus.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU).for_each(|&cpu| set.set(cpu));
+    for &cpu in cpus.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU) {
+        set.set(cpu);
+    }
     sched_setaffinity(None, &set).map_err(|errno| match errno {
         Errno::INVAL => Error::unsupported("it has no processor that this process may use"),
-        _ => failed("sched_setaffinity", errno),
+        _ => syscall_error("sched_setaffinity", errno),
     })
 }

@@ -1,24 +1,16 @@
-//! Where there is no Linux: pages from the global allocator, and nothing else.
+//! Systems other than Linux: pages from the global allocator, and nothing else.
 
+use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::ops::Range;
 use std::ptr::NonNull;
 
-use hal::{Access, Buffer, Error, Result};
+use hal::{Access, Error, Result};
 
 use super::{Descriptor, Policy};
-use crate::Protection;
-use crate::heap::Block;
+use crate::protection::Protection;
+use crate::system::out_of_memory;
 
 pub(crate) const HAS_VIRTUAL_MEMORY: bool = false;
-
-#[cfg(unix)]
-pub(crate) use rustix::param::page_size;
-
-/// Windows has pages of this size on every processor that it runs on.
-#[cfg(not(unix))]
-pub(crate) fn page_size() -> usize {
-    4096
-}
 
 fn needs_linux<T>(ability: &str) -> Result<T> {
     Err(Error::unsupported(format!("{ability} needs Linux")))
@@ -26,15 +18,11 @@ fn needs_linux<T>(ability: &str) -> Result<T> {
 
 pub(crate) fn advise_huge(_address: NonNull<u8>, _size: usize) {}
 
-pub(crate) fn reserve(_size: usize) -> Result<Box<dyn Buffer>> {
-    needs_linux("reserving addresses")
-}
-
 pub(crate) fn nodes_of(_pages: &[usize], _nodes: &mut [i32]) -> Result<()> {
     needs_linux("asking where pages are")
 }
 
-pub(crate) fn run_on(_cpus: &[usize]) -> Result<()> {
+pub(crate) fn set_affinity(_cpus: &[usize]) -> Result<()> {
     needs_linux("choosing a thread's processors")
 }
 
@@ -60,17 +48,45 @@ pub(crate) fn poll_fences(_descriptor: &Descriptor, _access: Access) -> Result<b
     needs_linux("a dma-buf")
 }
 
-/// Whole pages, given back when dropped.
+/// Whole pages, freed when dropped.
 #[derive(Debug)]
-pub(crate) struct Mapping(Block);
+pub(crate) struct Mapping {
+    address: NonNull<u8>,
+    layout: Layout,
+}
+
+// SAFETY: any thread may free the pages, and no method touches their bytes.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: `new` allocated the pages with this layout.
+        unsafe { dealloc(self.address.as_ptr(), self.layout) };
+    }
+}
 
 impl Mapping {
     /// `size` zeroed bytes on a multiple of `alignment`. Both are multiples of the page size.
     pub(crate) fn new(size: usize, alignment: usize) -> Result<Self> {
-        let block = Block::new(size, alignment)?;
-        // SAFETY: the block is `size` bytes long, and nothing else knows it yet.
-        unsafe { block.address().write_bytes(0, size) };
-        Ok(Self(block))
+        let pages = Layout::from_size_align(size.max(1), alignment).ok().and_then(|layout| {
+            // SAFETY: the layout is not empty.
+            Some(Self { address: NonNull::new(unsafe { alloc_zeroed(layout) })?, layout })
+        });
+        pages.ok_or_else(|| out_of_memory(size))
+    }
+
+    pub(crate) fn reserve(_size: usize, _alignment: usize) -> Result<Self> {
+        needs_linux("reserving addresses")
+    }
+
+    pub(crate) unsafe fn commit(&self, _range: Range<usize>) -> Result<()> {
+        needs_linux("reserving addresses")
+    }
+
+    pub(crate) unsafe fn decommit(&self, _range: Range<usize>) -> Result<()> {
+        needs_linux("reserving addresses")
     }
 
     pub(crate) fn explicit_huge(_size: usize, _alignment: usize, _page: usize) -> Result<Self> {
@@ -78,11 +94,11 @@ impl Mapping {
     }
 
     pub(crate) fn address(&self) -> NonNull<u8> {
-        self.0.address()
+        self.address
     }
 
     pub(crate) fn size(&self) -> usize {
-        self.0.size()
+        self.layout.size()
     }
 
     pub(crate) fn advise_small(&self) {}

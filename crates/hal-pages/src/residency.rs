@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 
 use hal::Result;
 
-use crate::os;
-use crate::system::page_size;
+use crate::os::{self, page_size};
 
 /// How many pages the kernel is asked about at a time.
 const BATCH: usize = 1024;
@@ -18,23 +17,27 @@ pub struct Residency {
 }
 
 impl Residency {
-    /// The bytes on `node`.
+    /// Returns the bytes that are on `node`.
     pub fn bytes_on(&self, node: u32) -> usize {
         self.nodes.get(&node).copied().unwrap_or(0)
     }
 
-    /// Each node that holds any, in order, with its bytes.
+    /// Lists each node that holds any of the range, in order, with its bytes.
     pub fn nodes(&self) -> impl Iterator<Item = (u32, usize)> {
         self.nodes.iter().map(|(&node, &bytes)| (node, bytes))
     }
 
-    /// The bytes on no node: never written, swapped out, or mapped by a driver.
+    /// Returns the bytes that are on no node: never written, swapped out, or mapped by a driver.
     pub fn absent(&self) -> usize {
         self.absent
     }
 }
 
 /// Asks the kernel where the pages behind `size` bytes at `address` are. It touches none of them.
+///
+/// # Errors
+///
+/// [`Unsupported`](hal::ErrorKind::Unsupported) if the system has no NUMA calls, or denies them.
 pub fn residency(address: usize, size: usize) -> Result<Residency> {
     let (page, end) = (page_size(), address.saturating_add(size));
     let mut residency = Residency::default();

@@ -4,11 +4,11 @@ use std::sync::OnceLock;
 
 use hal::{Error, ErrorKind, Result};
 
-use crate::os::{self, Mapping};
-use crate::system::{number_in, page_size, round_up};
+use crate::os::{self, Mapping, page_size};
+use crate::system::{read_number, round_up};
 
 /// The size of a transparent huge page over 4 KiB pages, and a multiple of every ordinary page.
-pub(crate) const HUGE: usize = 2 << 20;
+pub(crate) const MIN_HUGE_PAGE: usize = 2 << 20;
 
 const POOLS: &str = "/sys/kernel/mm/hugepages";
 
@@ -29,7 +29,7 @@ pub enum PageType {
     Huge(usize),
 }
 
-/// The sizes of explicit huge page that the kernel offers, in bytes, from small to large.
+/// Lists the sizes of explicit huge page that the kernel offers, in bytes, from small to large.
 pub fn huge_page_sizes() -> Vec<usize> {
     let pools = std::fs::read_dir(POOLS).into_iter().flatten().flatten();
     let mut sizes: Vec<usize> = pools
@@ -50,28 +50,28 @@ pub fn huge_page_sizes() -> Vec<usize> {
 pub(crate) fn transparent_huge_alignment(size: usize) -> usize {
     static PAGE: OnceLock<usize> = OnceLock::new();
     let page = *PAGE.get_or_init(|| {
-        let page = number_in("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size");
-        page.filter(|page| page.is_power_of_two()).unwrap_or(HUGE)
+        let page = read_number("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size");
+        page.filter(|page| page.is_power_of_two()).unwrap_or(MIN_HUGE_PAGE)
     });
-    if size >= page { page.max(HUGE) } else { HUGE }
+    if size >= page { page.max(MIN_HUGE_PAGE) } else { MIN_HUGE_PAGE }
 }
 
-/// What the kernel calls a pool's folder.
+/// The name of the sysfs folder for huge pages of `page` bytes.
 pub(crate) fn pool_name(page: usize) -> String {
     format!("hugepages-{}kB", page / 1024)
 }
 
 impl PageType {
-    /// What lengths are rounded up to, and where a run on one node may end.
+    /// The unit that lengths are rounded up to, and on which a run on one node ends.
     pub(crate) fn unit(self) -> usize {
         match self {
             PageType::Default | PageType::Small => page_size(),
-            PageType::TransparentHuge => HUGE,
+            PageType::TransparentHuge => MIN_HUGE_PAGE,
             PageType::Huge(page) => page,
         }
     }
 
-    /// At least `size` untouched bytes, on a multiple of `alignment`.
+    /// Maps at least `size` untouched bytes, on a multiple of `alignment`.
     pub(crate) fn map(self, size: usize, alignment: usize) -> Result<Mapping> {
         let alignment = match self {
             PageType::TransparentHuge => alignment.max(transparent_huge_alignment(size)),
@@ -103,7 +103,7 @@ fn map_explicit(size: usize, alignment: usize, page: usize) -> Result<Mapping> {
             return error;
         }
         let pool = format!("{POOLS}/{}", pool_name(page));
-        let count = |file| number_in(format!("{pool}/{file}")).unwrap_or(0);
+        let count = |file| read_number(format!("{pool}/{file}")).unwrap_or(0);
         let free = count("free_hugepages").saturating_sub(count("resv_hugepages"));
         too_few_huge_pages(size + (alignment - page), page, free, &pool)
     })

@@ -1,4 +1,4 @@
-//! The system calls. Both modules have the same items.
+//! The system calls. The `linux` and `portable` modules offer the same items.
 
 #[cfg(any(target_os = "linux", target_os = "android"))]
 mod linux;
@@ -9,6 +9,15 @@ pub(crate) use linux::*;
 mod portable;
 #[cfg(not(any(target_os = "linux", target_os = "android")))]
 pub(crate) use portable::*;
+
+/// Returns the size of an ordinary page in bytes, which is a power of two.
+pub fn page_size() -> usize {
+    #[cfg(unix)]
+    return rustix::param::page_size();
+    // Windows has pages of this size on every processor that it runs on.
+    #[cfg(not(unix))]
+    return 4096;
+}
 
 /// The descriptor of a dma-buf.
 #[cfg(unix)]

@@ -1,8 +1,8 @@
 //! Puts new pages on their nodes.
 //!
 //! A page that is bound to a full node gets a process killed when it is first touched. So pages are
-//! faulted in at once under a policy that may fall back, and only then bound, which moves the
-//! strays or fails with an error.
+//! faulted in at once under a policy that may fall back, and only then bound, which moves any
+//! page that fell back, or fails with an error.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -12,29 +12,30 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use hal::{Error, ErrorKind, Result};
 
 use crate::os::{Mapping, Policy};
+use crate::page_type::PageType;
 use crate::request::{PageRequest, Spread, divide};
-use crate::{Node, PageType};
+use crate::topology::{Node, nodes};
 
-/// Runs a task so many times, on any threads, and returns when every run has ended.
+/// A function that runs `task` `times` times, on any threads, and returns when every run has ended.
 pub type Repeat = fn(times: usize, task: &(dyn Fn() + Sync));
 
-/// What one thread faults in at a time.
-const STRIDE: usize = 8 << 20;
+/// The bytes that one thread faults in at a time.
+const CHUNK: usize = 8 << 20;
 
-/// Exactly what `request` asks for.
-pub(crate) fn strict(request: &PageRequest, repeat: Repeat) -> Result<Mapping> {
+/// Maps exactly what `request` asks for, or fails.
+pub(crate) fn place_strictly(request: &PageRequest, repeat: Repeat) -> Result<Mapping> {
     let PageRequest { size, alignment, pages, .. } = *request;
-    let fresh = Fresh { mapping: pages.map(size, alignment)?, pages, repeat };
-    let mapping = &fresh.mapping;
+    let new_pages = NewPages { mapping: pages.map(size, alignment)?, pages, repeat };
+    let mapping = &new_pages.mapping;
     let all = 0..mapping.size();
     match request.spread {
         // A control group's limit on huge pages would otherwise show as SIGBUS on first touch.
-        Spread::Anywhere if matches!(pages, PageType::Huge(_)) => fresh.populate(all)?,
+        Spread::Anywhere if matches!(pages, PageType::Huge(_)) => new_pages.populate(all)?,
         Spread::Anywhere => {}
         Spread::Near(node) => {
             let node = node.map_or_else(only_node, Ok)?;
-            Node::usable(node)?.admit(all.end, pages)?;
-            fresh.bind(all, node)?;
+            Node::usable(node)?.check_capacity(all.end, pages)?;
+            new_pages.bind(all, node)?;
         }
         Spread::Runs(ref weights) => {
             let runs = divide(size, pages.unit(), weights);
@@ -43,55 +44,55 @@ pub(crate) fn strict(request: &PageRequest, repeat: Repeat) -> Result<Mapping> {
                 *totals.entry(*node).or_default() += range.len();
             }
             for (node, total) in totals {
-                Node::usable(node)?.admit(total, pages)?;
+                Node::usable(node)?.check_capacity(total, pages)?;
             }
-            runs.into_iter().try_for_each(|(node, range)| fresh.bind(range, node))?;
+            runs.into_iter().try_for_each(|(node, range)| new_pages.bind(range, node))?;
         }
         Spread::Interleaved(ref nodes) => {
             let mut nodes = nodes.clone();
             nodes.sort_unstable();
             nodes.dedup();
             let share = all.end / pages.unit() / nodes.len() * pages.unit();
-            nodes.iter().try_for_each(|&node| Node::usable(node)?.admit(share, pages))?;
+            nodes.iter().try_for_each(|&node| Node::usable(node)?.check_capacity(share, pages))?;
             mapping.set_policy(all.clone(), Policy::Interleave(&nodes))?;
-            fresh.populate(all.clone())?;
+            new_pages.populate(all.clone())?;
             mapping.set_policy(all, Policy::BindInterleaved(&nodes))?;
         }
         Spread::Spill { first, then, limit } => {
-            let mut head = head(&Node::usable(first)?, limit, all.end, pages);
-            Node::usable(then)?.admit(all.end - head, pages)?;
-            // The room is an estimate, and others allocate meanwhile.
-            while let Err(error) = fresh.bind(0..head, first) {
+            let mut share = first_node_share(&Node::usable(first)?, limit, all.end, pages);
+            Node::usable(then)?.check_capacity(all.end - share, pages)?;
+            // The free memory is an estimate, and others allocate meanwhile.
+            while let Err(error) = new_pages.bind(0..share, first) {
                 if error.kind() != ErrorKind::OutOfMemory {
                     return Err(error);
                 }
-                head = head / pages.unit() * 7 / 8 * pages.unit();
+                share = share / pages.unit() * 7 / 8 * pages.unit();
             }
-            fresh.bind(head..all.end, then)?;
+            new_pages.bind(share..all.end, then)?;
         }
     }
-    Ok(fresh.mapping)
+    Ok(new_pages.mapping)
 }
 
-/// As near to `request` as the system comes, with nothing bound.
-pub(crate) fn loose(request: &PageRequest, repeat: Repeat) -> Result<Mapping> {
+/// Maps pages as near to `request` as the system allows. Nodes are preferred, and never bound.
+pub(crate) fn place_by_preference(request: &PageRequest, repeat: Repeat) -> Result<Mapping> {
     let PageRequest { size, alignment, pages, .. } = *request;
     if let PageType::Huge(_) = pages {
         let explicit = pages.map(size, alignment).and_then(|mapping| {
-            prefer(&mapping, request);
-            let fresh = Fresh { mapping, pages, repeat };
-            fresh.populate(0..fresh.mapping.size()).map(|()| fresh.mapping)
+            set_preferences(&mapping, request);
+            let new_pages = NewPages { mapping, pages, repeat };
+            new_pages.populate(0..new_pages.mapping.size()).map(|()| new_pages.mapping)
         });
         let transparent = || PageRequest { pages: PageType::TransparentHuge, ..request.clone() };
-        return explicit.or_else(|_| loose(&transparent(), repeat));
+        return explicit.or_else(|_| place_by_preference(&transparent(), repeat));
     }
     let mapping = pages.map(size, alignment)?;
-    prefer(&mapping, request);
+    set_preferences(&mapping, request);
     Ok(mapping)
 }
 
 /// Sets whichever preferences the system accepts.
-fn prefer(mapping: &Mapping, request: &PageRequest) {
+fn set_preferences(mapping: &Mapping, request: &PageRequest) {
     let (size, pages) = (mapping.size(), request.pages);
     let runs = match request.spread {
         Spread::Anywhere | Spread::Near(None) => Vec::new(),
@@ -102,8 +103,9 @@ fn prefer(mapping: &Mapping, request: &PageRequest) {
             Vec::new()
         }
         Spread::Spill { first, then, limit } => {
-            let head = Node::usable(first).map_or(0, |first| head(&first, limit, size, pages));
-            vec![(first, 0..head), (then, head..size)]
+            let share =
+                Node::usable(first).map_or(0, |first| first_node_share(&first, limit, size, pages));
+            vec![(first, 0..share), (then, share..size)]
         }
     };
     for (node, range) in runs {
@@ -112,34 +114,35 @@ fn prefer(mapping: &Mapping, request: &PageRequest) {
 }
 
 fn only_node() -> Result<u32> {
-    match crate::nodes().as_slice() {
+    match nodes().as_slice() {
         [node] => Ok(node.id()),
-        _ => {
-            Err(Error::unsupported("the system does not tell which node is nearest to the device"))
-        }
+        _ => Err(Error::unsupported(
+            "the system does not report which node is nearest to the device",
+        )),
     }
 }
 
 /// How many of `size` bytes the first node of a spill takes.
-fn head(first: &Node, limit: usize, size: usize, pages: PageType) -> usize {
-    first.room(pages).min(limit).min(size) / pages.unit() * pages.unit()
+fn first_node_share(first: &Node, limit: usize, size: usize, pages: PageType) -> usize {
+    first.usable_bytes(pages).min(limit).min(size) / pages.unit() * pages.unit()
 }
 
 /// Pages that have not been handed out, and so hold only zeros.
-struct Fresh {
+struct NewPages {
     mapping: Mapping,
     pages: PageType,
     repeat: Repeat,
 }
 
-impl Fresh {
+impl NewPages {
     fn populate(&self, range: Range<usize>) -> Result<()> {
-        let (stride, failure) = (STRIDE.max(self.pages.unit()), OnceLock::new());
+        let chunk = CHUNK.max(self.pages.unit());
+        let failure = OnceLock::new();
         let next = AtomicUsize::new(range.start);
-        (self.repeat)(range.len().div_ceil(stride), &|| {
-            let start = next.fetch_add(stride, Ordering::Relaxed).min(range.end);
-            let part = start..range.end.min(start + stride);
-            // SAFETY: the pages are fresh, and each call claims others.
+        (self.repeat)(range.len().div_ceil(chunk), &|| {
+            let start = next.fetch_add(chunk, Ordering::Relaxed).min(range.end);
+            let part = start..range.end.min(start + chunk);
+            // SAFETY: the pages are new, and each call takes a different chunk.
             if let Err(error) = unsafe { self.mapping.populate(part) } {
                 let _ = failure.set(error);
             }

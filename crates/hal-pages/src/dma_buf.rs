@@ -7,9 +7,9 @@ use std::sync::Mutex;
 
 use hal::{Access, Buffer, BufferFlags, Error, Native, Result};
 
-use crate::event::lock;
-use crate::os::{self, Descriptor, Mapping};
-use crate::system::{available_memory, exhausted, page_size, round_up};
+use crate::os::{self, Descriptor, Mapping, page_size};
+use crate::sync::lock;
+use crate::system::{available_memory, out_of_memory, round_up};
 
 /// A dma-buf, mapped for the CPU at a fixed address.
 ///
@@ -25,7 +25,13 @@ pub struct DmaBuf {
 }
 
 impl DmaBuf {
-    /// At least `size` bytes from one of the heaps in `/dev/dma_heap`, such as `system`.
+    /// Allocates at least `size` bytes from one of the heaps in `/dev/dma_heap`, such as `system`.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](hal::ErrorKind::InvalidArgument) if `heap` is not a file name.
+    /// [`Unsupported`](hal::ErrorKind::Unsupported) if there is no such heap, or the process may not open it.
+    /// [`TooLarge`](hal::ErrorKind::TooLarge) or [`OutOfMemory`](hal::ErrorKind::OutOfMemory) if it has no room.
     pub fn from_heap(heap: &str, size: usize) -> Result<Self> {
         if matches!(heap, "" | "." | "..") || heap.contains(['/', '\0']) {
             return Err(Error::invalid(format!(
@@ -42,12 +48,24 @@ impl DmaBuf {
         Self::new(os::dma_heap(heap, size)?, flags).map_err(|(error, _)| error)
     }
 
-    /// At least `size` bytes of ordinary pages, made into a dma-buf by `/dev/udmabuf`.
+    /// Allocates at least `size` bytes of ordinary pages, made into a dma-buf by `/dev/udmabuf`.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](hal::ErrorKind::Unsupported) if that device is missing, or the process may not open it.
+    /// [`TooLarge`](hal::ErrorKind::TooLarge) beyond the module's size limit.
+    /// [`OutOfMemory`](hal::ErrorKind::OutOfMemory) if the host has no room.
     pub fn udmabuf(size: usize) -> Result<Self> {
         Self::new(os::udmabuf(size_in_ram(size)?)?, BufferFlags::ZEROED).map_err(|(error, _)| error)
     }
 
     /// Takes over a dma-buf. It is [read-only](BufferFlags::READ_ONLY) if the descriptor is.
+    ///
+    /// # Errors
+    ///
+    /// The descriptor comes back with the error:
+    /// [`InvalidArgument`](hal::ErrorKind::InvalidArgument) if it is no dma-buf or is write-only, and
+    /// [`Unsupported`](hal::ErrorKind::Unsupported) if the CPU cannot map it.
     ///
     /// # Safety
     ///
@@ -57,7 +75,7 @@ impl DmaBuf {
         Self::new(descriptor, BufferFlags::empty())
     }
 
-    /// Its descriptor. Whatever is given it can alias the memory.
+    /// Returns the dma-buf's descriptor, through which others can alias the memory.
     #[cfg(unix)]
     pub fn descriptor(&self) -> BorrowedFd<'_> {
         self.descriptor.as_fd()
@@ -85,11 +103,12 @@ impl Drop for DmaBuf {
     }
 }
 
-/// A dma-buf gets all its pages at once, and the kernel would kill a process to find them.
+/// Rounds `size` up to pages, and checks that they are free. A dma-buf gets all its pages at once,
+/// and the kernel would kill a process to find them.
 fn size_in_ram(size: usize) -> Result<usize> {
     let size = round_up(size, page_size())?;
     match available_memory() {
-        Some(available) if size > available => Err(exhausted(size)),
+        Some(available) if size > available => Err(out_of_memory(size)),
         _ => Ok(size),
     }
 }

@@ -4,9 +4,9 @@ use std::fs::read_to_string;
 
 use hal::{Error, ErrorKind, Result};
 
-use crate::page_type::{pool_name, too_few_huge_pages};
-use crate::system::{bytes_in, number_in};
-use crate::{PageType, os};
+use crate::os;
+use crate::page_type::{PageType, pool_name, too_few_huge_pages};
+use crate::system::{read_number, report_field};
 
 const NODES: &str = "/sys/devices/system/node";
 
@@ -22,20 +22,20 @@ pub struct Node {
     available: usize,
 }
 
-/// The system's NUMA nodes in order. A system without NUMA support has none.
+/// Lists the system's NUMA nodes in order. A system without NUMA support has none.
 ///
 /// ```
-/// for node in hal_host::nodes() {
+/// for node in hal_pages::nodes() {
 ///     println!("node {}: {} bytes, processors {:?}", node.id(), node.total_memory(), node.cpus());
 /// }
 /// ```
 pub fn nodes() -> Vec<Node> {
     let online = read_to_string(format!("{NODES}/online")).unwrap_or_default();
-    list(&online).filter_map(|id| Node::read(id.try_into().ok()?)).collect()
+    parse_list(&online).filter_map(|id| Node::read(id.try_into().ok()?)).collect()
 }
 
 /// The numbers in one of the kernel's lists, such as `0-3,8`.
-fn list(text: &str) -> impl Iterator<Item = usize> {
+fn parse_list(text: &str) -> impl Iterator<Item = usize> {
     let range = |part: &str| {
         let (first, last) = part.split_once('-').unwrap_or((part, part));
         Some(first.parse::<usize>().ok()?..=last.parse().ok()?)
@@ -44,29 +44,34 @@ fn list(text: &str) -> impl Iterator<Item = usize> {
 }
 
 impl Node {
-    /// The kernel's number for it.
+    /// Returns the kernel's number for the node.
     pub fn id(&self) -> u32 {
         self.id
     }
 
-    /// Its processors. A node of device or expansion memory has none.
+    /// Returns the node's processors. A node of device or expansion memory has none.
     pub fn cpus(&self) -> &[usize] {
         &self.cpus
     }
 
-    /// Its bytes of memory.
+    /// Returns the node's bytes of memory.
     pub fn total_memory(&self) -> usize {
         self.total
     }
 
-    /// The bytes that are free, or that only cache files.
+    /// Returns the node's bytes that are free, or that only cache files.
     pub fn available_memory(&self) -> usize {
         self.available
     }
 
     /// Keeps the calling thread, and threads that it starts later, on this node's processors.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](ErrorKind::Unsupported) if the node has no processor that the process may
+    /// use, or the system is not Linux.
     pub fn bind_current_thread(&self) -> Result<()> {
-        os::run_on(&self.cpus)
+        os::set_affinity(&self.cpus)
             .map_err(|error| error.context(format_args!("cannot run on node {}", self.id)))
     }
 
@@ -76,9 +81,9 @@ impl Node {
         let reclaimable = ["MemFree", "Active(file)", "Inactive(file)", "SReclaimable"];
         Some(Self {
             id,
-            cpus: list(&cpus).collect(),
-            total: bytes_in(&report, "MemTotal")?,
-            available: reclaimable.iter().filter_map(|field| bytes_in(&report, field)).sum(),
+            cpus: parse_list(&cpus).collect(),
+            total: report_field(&report, "MemTotal")?,
+            available: reclaimable.iter().filter_map(|field| report_field(&report, field)).sum(),
         })
     }
 
@@ -96,7 +101,7 @@ impl Node {
         }
         let status = read_to_string("/proc/thread-self/status").unwrap_or_default();
         match status.lines().find_map(|line| line.strip_prefix("Mems_allowed_list:")) {
-            Some(allowed) if !list(allowed).any(|allowed| allowed == id as usize) => {
+            Some(allowed) if !parse_list(allowed).any(|allowed| allowed == id as usize) => {
                 Err(Error::unsupported(format!(
                     "this process's cpuset denies it node {id}; it allows {}",
                     allowed.trim()
@@ -106,16 +111,16 @@ impl Node {
         }
     }
 
-    /// How many bytes of `pages` would fill it, short of the reserve that the kernel needs there.
-    pub(crate) fn room(&self, pages: PageType) -> usize {
+    /// How many bytes of `pages` would fill the node, short of the reserve that the kernel needs there.
+    pub(crate) fn usable_bytes(&self, pages: PageType) -> usize {
         match pages {
             PageType::Huge(page) => self.free_huge_pages(page).saturating_mul(page),
             _ => self.available.saturating_sub((self.total / 16).min(MAX_HEADROOM)),
         }
     }
 
-    /// Refuses `size` bytes of `pages` that it plainly cannot hold.
-    pub(crate) fn admit(&self, size: usize, pages: PageType) -> Result<()> {
+    /// Refuses `size` bytes of `pages` that the node plainly cannot hold.
+    pub(crate) fn check_capacity(&self, size: usize, pages: PageType) -> Result<()> {
         let Self { id, total, available, .. } = *self;
         let (kind, limit, state) = match pages {
             PageType::Huge(page) => {
@@ -138,17 +143,17 @@ impl Node {
     }
 
     fn free_huge_pages(&self, page: usize) -> usize {
-        number_in(format!("{}/free_hugepages", self.pool(page))).unwrap_or(0)
+        read_number(format!("{}/free_hugepages", self.pool(page))).unwrap_or(0)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::list;
+    use super::parse_list;
 
     #[test]
     fn kernel_lists_mix_ranges_and_numbers() {
-        assert_eq!(list("0-2,8,252-253\n").collect::<Vec<_>>(), [0, 1, 2, 8, 252, 253]);
-        assert_eq!(list("\n").count(), 0);
+        assert_eq!(parse_list("0-2,8,252-253\n").collect::<Vec<_>>(), [0, 1, 2, 8, 252, 253]);
+        assert_eq!(parse_list("\n").count(), 0);
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use hal::{Error, Result};
 
-use crate::PageType;
+use crate::page_type::PageType;
 
 /// Which NUMA nodes get which pages.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -33,7 +33,7 @@ pub enum Spread {
     },
 }
 
-/// What [`Pages::new`](crate::pages::Pages::new) is to allocate.
+/// What [`Pages::new`](crate::Pages::new) is to allocate.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PageRequest {
@@ -50,7 +50,7 @@ pub struct PageRequest {
 }
 
 impl PageRequest {
-    /// `size` bytes of default pages anywhere, strictly.
+    /// A strict request for `size` bytes of default pages on any node.
     pub fn new(size: usize) -> Self {
         Self {
             size,
@@ -63,7 +63,7 @@ impl PageRequest {
 
     /// Refuses what would be wrong on any system.
     pub(crate) fn validate(&self) -> Result<()> {
-        let complaint = match (&self.spread, self.pages) {
+        let reason = match (&self.spread, self.pages) {
             _ if !self.alignment.is_power_of_two() => {
                 format!("the alignment must be a power of two, not {}", self.alignment)
             }
@@ -81,7 +81,7 @@ impl PageRequest {
             }
             _ => return Ok(()),
         };
-        Err(Error::invalid(complaint))
+        Err(Error::invalid(reason))
     }
 }
 
@@ -92,12 +92,13 @@ fn total_weight(runs: &[(u32, usize)]) -> Option<usize> {
 /// Divides the pages of `unit` bytes that cover `size` by weight. No run is empty.
 pub(crate) fn divide(size: usize, unit: usize, runs: &[(u32, usize)]) -> Vec<(u32, Range<usize>)> {
     let total = total_weight(runs).unwrap_or(usize::MAX) as u128;
-    let (mut start, mut so_far) = (0, 0);
+    let mut start = 0;
+    let mut weight_so_far = 0;
     let mut divided = Vec::new();
     for &(node, weight) in runs.iter().filter(|&&(_, weight)| weight > 0) {
-        so_far += weight as u128;
-        let end = if so_far < total {
-            ((size as u128 * so_far / total) as usize + unit / 2) / unit * unit
+        weight_so_far += weight as u128;
+        let end = if weight_so_far < total {
+            ((size as u128 * weight_so_far / total) as usize + unit / 2) / unit * unit
         } else {
             size.max(1).next_multiple_of(unit)
         };

@@ -1,0 +1,15 @@
+//! Linux and Android.
+
+mod dma_buf;
+mod error;
+mod mapping;
+mod numa;
+mod reserved;
+
+pub(crate) use dma_buf::{
+    begin_access, dma_heap, end_access, map_dma_buf, poll_fences, udmabuf, wait_fences,
+};
+pub(crate) use mapping::{Mapping, advise_huge};
+pub(crate) use numa::{nodes_of, set_affinity};
+
+pub(crate) const HAS_VIRTUAL_MEMORY: bool = true;
