@@ -15,9 +15,3 @@ mod memcpy;
 
 pub use device::{info, open};
 pub use hal_pages::{Node, PageType, Protection, Residency, huge_page_sizes, nodes, page_size};
-
-/// For memhal's own crates, which depend on this exact version. It may change in any release.
-#[doc(hidden)]
-pub mod internal {
-    pub use hal_pages::{DmaBuf, PageRequest, Pages, Repeat, Spread, advise_huge, residency};
-}

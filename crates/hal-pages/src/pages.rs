@@ -89,6 +89,13 @@ impl Pages {
         Ok(Self::from_mapping(mapping, None))
     }
 
+    /// Asks that the pages which are still untouched come from NUMA node `node`, as far as it has room.
+    ///
+    /// It is a hint, and does nothing where the system refuses it.
+    pub fn prefer_node(&self, node: u32) {
+        let _ = self.mapping.set_policy(0..self.mapping.size(), Policy::Prefer(node));
+    }
+
     /// Allocates `size` bytes on any node, rounded up to ordinary pages.
     ///
     /// The pages are untouched. They are transparent huge pages as far as whole ones fit.
@@ -121,11 +128,6 @@ impl Pages {
     /// There is one if a request that was not strict fell back, or a [move](Self::move_to) failed.
     pub fn unbound_reason(&self) -> Option<Error> {
         lock(&self.state).unbound_reason.clone()
-    }
-
-    #[doc(hidden)]
-    pub fn unbound(&self) -> Option<Error> {
-        self.unbound_reason()
     }
 
     /// Moves the pages to NUMA node `node`. Their contents and address stay as they are.

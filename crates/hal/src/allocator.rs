@@ -127,8 +127,8 @@ pub unsafe trait Allocator: Any + Send + Sync {
     ///
     /// # Safety
     ///
-    /// The memory stays mapped, readable and writable, and its descriptor open, until the buffer
-    /// has been dropped.
+    /// The memory stays mapped, and its descriptor open, until the buffer has been dropped. It is
+    /// readable, and writable unless it is a [read-only](crate::BufferFlags::READ_ONLY) dma-buf.
     unsafe fn attach(&self, _memory: HostMemory) -> Result<Box<dyn Buffer>> {
         Err(Error::unsupported("this device cannot use host memory in place"))
     }

@@ -2,7 +2,9 @@
 
 use std::path::Path;
 
-use crate::{Result, process};
+use hal::Result;
+
+use crate::sys::fork;
 
 /// Initialises ACL with the configuration in a JSON file, as `aclInit` does.
 ///
@@ -26,6 +28,6 @@ use crate::{Result, process};
 /// [`Unavailable`]: crate::ErrorKind::Unavailable
 #[doc(alias = "aclInit")]
 pub fn init_with_config(path: impl AsRef<Path>) -> Result<()> {
-    process::check()?;
+    fork::check()?;
     hal_ascend::init_with_config(path.as_ref())
 }

@@ -30,35 +30,65 @@
 //! | Lay out and copy images | [`Image`], [`ImageFormat`], [`ImageLayout`] |
 //!
 //! Each [`Mem`] remembers the work queued on it, so conflicting work waits and safe code cannot
-//! race, dangle or read stale bytes. The features `cuda`, `opencl` and `ascend` add backends. Their
-//! drivers are loaded at run time, so one binary runs with or without them. The features `cudarc-019`
-//! and `dlpack` each add a module, to share memory with cudarc and with PyTorch.
+//! race, dangle or read stale bytes. The guide explains which kind of memory to use, how copies
+//! travel and how work is ordered. A search for a CUDA, OpenCL or ACL call, such as `cudaMemcpyAsync`,
+//! finds its counterpart here.
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `cuda`, `opencl`, `ascend` | That backend. Its driver is loaded at run time, so one binary runs with or without it |
+//! | `cudarc-019` | Sharing memory and streams with cudarc 0.19, and so with cuBLAS and NCCL |
+//! | `dlpack` | Sharing memory with PyTorch, NumPy, JAX and CuPy |
+//!
+//! # Errors
+//!
+//! Each call's own section lists what it refuses. Besides those, any call that uses a device can give:
+//!
+//! - [`ErrorKind::DeviceLost`] once that device is lost, and in a forked child.
+//! - [`ErrorKind::Driver`] or [`ErrorKind::OutOfMemory`] if a driver fails or runs out of something.
+//! - [`ErrorKind::InvalidArgument`] inside a [host function](Launch::call).
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
+// The layers, from the bottom. Each imports only from those before it.
+mod shape;
+mod sys;
+
+mod driver;
+
+mod order;
+
+mod pool;
+
+mod storage;
+
+mod transfer;
+
+mod api;
 
 #[cfg(feature = "ascend")]
 pub mod ascend;
-mod copy;
-mod device;
-mod engine;
 #[cfg(doctest)]
 mod forbidden;
 pub mod host;
 mod image;
 #[cfg(any(feature = "cudarc-019", feature = "dlpack"))]
 mod interop;
-mod mem;
 #[cfg(feature = "opencl")]
 pub mod opencl;
-mod order;
-mod pool;
-mod process;
-mod reaper;
-mod stream;
-mod sync;
-mod watcher;
 
-pub use copy::Route;
-pub use device::{AllocOptions, BackendInfo, Device, backends};
-pub use engine::set_copy_threads;
+#[doc(hidden)]
+pub use api::assume_cores;
+pub use api::{
+    AllocOptions, Arg, ArgMut, Attached, BackendInfo, BufferHandle, Device, DevicePtr,
+    DevicePtrMut, Event, EventFuture, Launch, Mem, Refused, Stream, Untracked, View, ViewMut,
+    backends, set_copy_threads,
+};
+#[doc(no_inline)]
+pub use bytemuck::Pod;
+#[doc(no_inline)]
+pub use hal;
 pub use hal::{
     Access, Advice, Capabilities, DeviceClass, DeviceInfo, Error, ErrorKind, Kind, Location,
     Native, Piece, Result, Rows,
@@ -71,6 +101,5 @@ pub use image::{
 pub use interop::cudarc_019;
 #[cfg(feature = "dlpack")]
 pub use interop::dlpack;
-pub use mem::{Attached, DevicePtr, DevicePtrMut, Mem, Refused, Untracked, View, ViewMut};
 pub use pool::{LiveAllocations, MemoryStats};
-pub use stream::{Arg, ArgMut, BufferHandle, Event, EventFuture, Launch, Stream};
+pub use transfer::Route;

@@ -36,9 +36,11 @@
 
 use std::ffi::c_void;
 
+use hal::{Error, Result};
 pub use hal_opencl::{exclusively, library};
 
-use crate::{Device, Error, Result, process};
+use crate::api::Device;
+use crate::sys::fork;
 
 /// Opens `device`, a `cl_device_id`, in a `cl_context` that the application made, and retains it.
 ///
@@ -49,13 +51,13 @@ use crate::{Device, Error, Result, process};
 ///
 /// `context` is a live context, made by the same OpenCL library that memhal loads.
 pub unsafe fn from_context(context: *mut c_void, device: *mut c_void) -> Result<Device> {
-    process::check()?;
+    fork::check()?;
     // SAFETY: the terms are the caller's.
     Device::from_backend(unsafe { hal_opencl::from_context(context, device) }?)
 }
 
 /// The `cl_device_id` of an OpenCL device.
 pub fn device_id(device: &Device) -> Result<*mut c_void> {
-    hal_opencl::device_id(device.allocator())
+    hal_opencl::device_id(device.raw().backend())
         .ok_or_else(|| Error::invalid(format!("{device} is not an OpenCL device")))
 }

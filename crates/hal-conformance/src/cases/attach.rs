@@ -1,7 +1,7 @@
 //! Host memory that a device uses in place.
 
 use hal::HostMemory;
-use hal_host::internal::Pages;
+use hal_pages::Pages;
 use memhal::{Attached, Capabilities, ErrorKind, Kind, Route};
 
 use crate::context::{Context, KIB, MIB, plus};

@@ -4,13 +4,14 @@
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use bytemuck::Pod;
-use hal::{Buffer, BufferFlags};
-use hal_host::internal::DmaBuf;
+use hal::{Buffer, BufferFlags, Result};
+use hal_pages::DmaBuf;
 
-use super::{host, wrap};
-use crate::device::byte_size;
-use crate::mem::Backing;
-use crate::{Mem, Result};
+use super::{host, raw_buffer, wrap};
+#[cfg(unix)]
+use crate::api::Refused;
+use crate::api::{Device, Mem};
+use crate::storage::layout_of;
 
 /// Allocates `len` zeroed elements as a dma-buf, from a heap in `/dev/dma_heap` such as `system`.
 ///
@@ -46,7 +47,7 @@ pub fn udmabuf<T: Pod>(len: usize) -> Result<Mem<T>> {
 /// Whatever else has the dma-buf uses it only while it is [released](Mem::release_external), or after the
 /// work on it has ended and the `Mem` has gone.
 #[cfg(unix)]
-pub unsafe fn adopt_dma_buf(descriptor: OwnedFd) -> Result<Mem<u8>, crate::Refused<OwnedFd>> {
+pub unsafe fn adopt_dma_buf(descriptor: OwnedFd) -> Result<Mem<u8>, Refused<OwnedFd>> {
     let adopted = match host() {
         // SAFETY: the caller keeps others away whenever memhal may use it.
         Ok(host) => unsafe { DmaBuf::adopt(descriptor) }.map(|buffer| (host, buffer)),
@@ -54,33 +55,32 @@ pub unsafe fn adopt_dma_buf(descriptor: OwnedFd) -> Result<Mem<u8>, crate::Refus
     };
     let (host, buffer) = adopted.map_err(|(error, descriptor)| {
         let attempt = format!("cannot adopt descriptor {}", descriptor.as_raw_fd());
-        crate::Refused::new(error.context(attempt), descriptor)
+        Refused::new(error.context(attempt), descriptor)
     })?;
     let size = buffer.size();
-    Ok(wrap(host, backing(buffer), size))
+    Ok(wrap_dma_buf(&host, buffer, size))
 }
 
 fn allocate<T: Pod>(len: usize, source: impl FnOnce(usize) -> Result<DmaBuf>) -> Result<Mem<T>> {
-    let (host, size) = (host()?, byte_size::<T>(len)?.size());
+    let (host, size) = (host()?, layout_of::<T>(len)?.size());
     let buffer = source(size).map_err(|error| {
         error.context(format_args!("cannot allocate a dma-buf of {size} bytes"))
     })?;
     let is_zeroed = buffer.flags().contains(BufferFlags::ZEROED);
-    let mut bytes = wrap::<u8>(host, backing(buffer), size);
+    let mut bytes = wrap_dma_buf(&host, buffer, size);
     if !is_zeroed {
         bytes.fill(0)?;
     }
     Ok(bytes.cast()?)
 }
 
-fn backing(buffer: DmaBuf) -> Backing {
+fn wrap_dma_buf(host: &Device, buffer: DmaBuf, size: usize) -> Mem<u8> {
     #[cfg(unix)]
-    let descriptor = Some(buffer.descriptor().as_raw_fd());
-    #[cfg(not(unix))]
-    let descriptor = None;
-    let mut backing = Backing::new(Box::new(buffer));
-    backing.dma_buf = descriptor;
-    backing
+    let descriptor = buffer.descriptor().as_raw_fd();
+    let buffer = raw_buffer(host, buffer);
+    #[cfg(unix)]
+    let buffer = buffer.with_dma_buf(descriptor);
+    wrap(host, buffer, size)
 }
 
 #[cfg(unix)]
@@ -93,11 +93,11 @@ impl<T: Pod> Mem<T> {
     /// Whatever gets the descriptor, or a duplicate, uses the memory only while it is
     /// [released](Self::release_external), or after the work on it has ended and the `Mem` has gone.
     pub unsafe fn dma_buf_fd(&self) -> Result<BorrowedFd<'_>> {
-        self.device().health().check()?;
+        self.device().raw().check()?;
         self.buffer_as().map(DmaBuf::descriptor).ok_or_else(|| {
             let reason =
                 "cannot share memory that is not a dma-buf; allocate it with host::dma_heap";
-            crate::Error::invalid(reason)
+            hal::Error::invalid(reason)
         })
     }
 }

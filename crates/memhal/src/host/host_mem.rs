@@ -5,8 +5,9 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 
 use bytemuck::Pod;
+use hal::Kind;
 
-use crate::{Kind, Mem, Refused, View, ViewMut};
+use crate::api::{Mem, Refused, View, ViewMut};
 
 /// A [`Mem`] that the CPU has to itself, and that therefore derefs to a slice.
 ///

@@ -33,8 +33,8 @@ mod pages;
 mod placement;
 mod vector;
 
-use hal::Buffer;
-pub use hal_host::{Node, PageType, Protection, Residency, huge_page_sizes, nodes, page_size};
+use hal::{Buffer, Kind, Result};
+pub use hal_pages::{Node, PageType, Protection, Residency, huge_page_sizes, nodes, page_size};
 
 #[cfg(unix)]
 pub use self::dma_buf::adopt_dma_buf;
@@ -42,24 +42,30 @@ pub use self::dma_buf::{dma_heap, udmabuf};
 pub use self::host_mem::HostMem;
 pub use self::pages::residency;
 pub use self::placement::Placement;
-use crate::mem::{Backing, Region};
-use crate::{Device, Kind, Mem, Result};
+use crate::api::{Device, Mem};
+use crate::driver::RawBuffer;
+use crate::storage::Region;
 
 /// The host device, unless this is a forked child.
 fn host() -> Result<Device> {
     let host = Device::host()?;
-    host.health().check()?;
+    host.raw().check()?;
     Ok(host)
 }
 
-/// The first `size` bytes of `backing`, which are initialised, aligned elements.
-fn wrap<T: bytemuck::Pod>(host: Device, backing: Backing, size: usize) -> Mem<T> {
-    Mem::new(Region::over(host, Kind::Host, backing, size))
+/// A buffer of the host device.
+fn raw_buffer(host: &Device, buffer: impl Buffer) -> RawBuffer {
+    RawBuffer::new(host.raw(), Kind::Host, Box::new(buffer))
+}
+
+/// The first `size` bytes of `buffer`, which are initialised, aligned elements.
+fn wrap<T: bytemuck::Pod>(host: &Device, buffer: RawBuffer, size: usize) -> Mem<T> {
+    Mem::new(Region::foreign(host.pool(), Kind::Host, buffer, size))
 }
 
 impl<T> Mem<T> {
     /// Its buffer, if that is a `B`.
     fn buffer_as<B: Buffer>(&self) -> Option<&B> {
-        self.region.allocation().backing()?.buffer().downcast_ref()
+        self.region.allocation().buffer()?.downcast_ref()
     }
 }

@@ -1,26 +1,24 @@
 //! Finding, moving, locking and protecting the pages of host memory.
 
 use bytemuck::Pod;
-use hal_host::internal::{self, Pages};
-use hal_host::{Protection, Residency};
+use hal::{Error, Kind, Result};
+use hal_pages::{Pages, Protection, Residency};
 
-use crate::mem::{Backing, Bar};
-use crate::{Error, Kind, Mem, Result, View, process};
-
-static READ_ONLY: Bar =
-    Bar { allows_reads: true, reason: "the memory is read-only; allow writing with Mem::protect" };
-static NO_ACCESS: Bar =
-    Bar { allows_reads: false, reason: "the memory is protected; allow access with Mem::protect" };
+use crate::api::{Mem, View};
+use crate::storage::Restriction;
+use crate::sys::fork;
+use crate::transfer;
 
 /// Asks the kernel on which NUMA nodes the pages behind any memory, view or slice are. It touches
 /// none of them, and waits for no work.
 pub fn residency<'a, T: Pod>(mem: impl Into<View<'a, T>>) -> Result<Residency> {
-    process::check()?;
+    fork::check()?;
     let span = mem.into().span;
-    match span.plain_address().filter(|_| span.kind().is_cpu_visible()) {
+    let is_the_kernels = span.kind().is_cpu_visible() && span.kind() != Kind::Managed;
+    match span.direct_address() {
         _ if span.size() == 0 => Ok(Residency::default()),
-        Some(address) => internal::residency(address.addr().get(), span.size()),
-        None => Err(Error::unsupported("a driver keeps this memory's pages, and not the kernel")),
+        Some(address) if is_the_kernels => hal_pages::residency(address.addr().get(), span.size()),
+        _ => Err(Error::unsupported("a driver keeps this memory's pages, and not the kernel")),
     }
     .map_err(|error| error.context(format_args!("cannot find {} bytes", span.size())))
 }
@@ -33,7 +31,7 @@ impl<T: Pod> Mem<T> {
     /// Why it is not as its [preferred](super::Placement::preferred) placement asked, or `None` if
     /// it is.
     pub fn unbound_reason(&self) -> Option<Error> {
-        self.pages()?.unbound()
+        self.pages()?.unbound_reason()
     }
 
     /// Moves its pages to NUMA node `node`. Its contents and address stay as they are.
@@ -83,16 +81,16 @@ impl<T: Pod> Mem<T> {
         if self.idle_pages("protect")?.is_none() {
             return Ok(());
         }
-        let allocation = self.region.settle_alone()?;
-        let pages = allocation.backing().and_then(|backing| backing.buffer().downcast_ref());
+        let allocation = transfer::acquire_whole(&mut self.region)?;
+        let pages = allocation.buffer().and_then(|buffer| buffer.downcast_ref());
         let Some::<&Pages>(pages) = pages else { return Ok(()) };
-        // SAFETY: no borrow, work, other part or attachment is left, and the bar refuses every
+        // SAFETY: no borrow, work, other part or attachment is left, and the restriction refuses every
         // later use that the pages do not allow.
         let result = unsafe { pages.protect(protection) };
-        allocation.bar = match pages.protection() {
+        allocation.restriction = match pages.protection() {
             allowed if allowed.contains(Protection::WRITE) => None,
-            allowed if allowed.contains(Protection::READ) => Some(&READ_ONLY),
-            _ => Some(&NO_ACCESS),
+            allowed if allowed.contains(Protection::READ) => Some(Restriction::WriteProtected),
+            _ => Some(Restriction::Protected),
         };
         result
     }
@@ -104,18 +102,18 @@ impl<T: Pod> Mem<T> {
 
     /// Their state is behind a lock, which a forked child must not take.
     fn pages(&self) -> Option<&Pages> {
-        self.buffer_as().filter(|_| !process::is_forked())
+        if fork::is_child() { None } else { self.buffer_as() }
     }
 
     /// Its pages, which nothing else uses now, or `None` if it is empty.
     fn idle_pages(&mut self, verb: &str) -> Result<Option<&Pages>> {
-        process::check()?;
+        fork::check()?;
         let (size, kind) = (self.region.size(), self.kind());
-        let settled = match self.pages() {
+        let acquired = match self.pages() {
             _ if size == 0 => return Ok(None),
-            Some(_) => {
-                self.check_not_released().and_then(|()| self.region.settle_alone().map(drop))
-            }
+            Some(_) => self
+                .check_not_released()
+                .and_then(|()| transfer::acquire_whole(&mut self.region).map(drop)),
             None if kind == Kind::Host => Err(Error::invalid(
                 "its pages are shared, as a vector's or a dma-buf's are; allocate with Placement",
             )),
@@ -123,12 +121,12 @@ impl<T: Pod> Mem<T> {
                 "this is {kind} memory, whose pages are its driver's; allocate with Placement"
             ))),
         };
-        settled.map_err(|error| error.context(format_args!("cannot {verb} {size} bytes")))?;
+        acquired.map_err(|error| error.context(format_args!("cannot {verb} {size} bytes")))?;
         Ok(self.pages())
     }
 
     fn check_detached(&self, verb: &str) -> Result<()> {
-        if self.region.allocation().backing().is_some_and(Backing::has_attachments) {
+        if self.region.allocation().has_attachments() {
             let size = self.region.size();
             return Err(Error::invalid(format!(
                 "cannot {verb} {size} bytes that are attached to a device; detach them first"

@@ -1,13 +1,13 @@
 //! Choosing the nodes and the pages of host memory.
 
 use bytemuck::Pod;
-use hal_host::PageType;
-use hal_host::internal::{PageRequest, Pages, Spread};
+use hal::{Error, Kind, Result};
+use hal_pages::{PageRequest, PageType, Pages, Spread};
 
-use super::{host, wrap};
-use crate::device::byte_size;
-use crate::mem::{Backing, Region};
-use crate::{Device, Error, Kind, Mem, Result, engine};
+use super::{host, raw_buffer, wrap};
+use crate::api::{Device, Mem};
+use crate::storage::{Region, layout_of};
+use crate::sys::thread_pool;
 
 /// Where host memory is to be: on which NUMA nodes, in which pages, and how aligned.
 ///
@@ -96,14 +96,14 @@ impl Placement {
 
     /// Allocates `len` zeroed elements of [`Kind::Host`], in pages that they share with nothing.
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Mem<T>> {
-        let (host, size) = (host()?, byte_size::<T>(len)?.size());
+        let (host, size) = (host()?, layout_of::<T>(len)?.size());
         if let Some(sum) = self.len.filter(|&sum| sum != len as u128) {
             return Err(Error::invalid(format!(
                 "cannot place {len} elements: the nodes' lengths add up to {sum}"
             )));
         }
         if len == 0 {
-            return Ok(Mem::new(Region::empty(host, Kind::Host)));
+            return Ok(Mem::new(Region::empty(host.handle(), Kind::Host)));
         }
         let mut request = self.request.clone();
         request.size = size;
@@ -111,7 +111,8 @@ impl Placement {
             request.alignment = request.alignment.max(align_of::<T>());
         }
         tracing::debug!(?request, "placing host memory");
-        Ok(wrap(host, Backing::new(Box::new(Pages::new(&request, engine::repeat)?)), size))
+        let pages = Pages::new(&request, thread_pool::repeat)?;
+        Ok(wrap(&host, raw_buffer(&host, pages), size))
     }
 
     fn spread(spread: Spread) -> Self {

@@ -6,12 +6,12 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytemuck::Pod;
-use hal::{Buffer, BufferFlags};
+use hal::{Buffer, BufferFlags, Error, Kind, Native, Result};
 
-use super::{host, wrap};
-use crate::device::byte_size;
-use crate::mem::{Backing, Region, Storage};
-use crate::{Error, Kind, Mem, Native, Refused, Result};
+use super::{host, raw_buffer, wrap};
+use crate::api::{Mem, Refused};
+use crate::storage::{Region, layout_of};
+use crate::transfer;
 
 /// The heap block of a vector that was not empty.
 struct VectorBlock {
@@ -71,19 +71,19 @@ impl<T: Pod> TryFrom<Vec<T>> for Mem<T> {
 
     fn try_from(vector: Vec<T>) -> Result<Self, Self::Error> {
         let (host, layout) =
-            match host().and_then(|host| Ok((host, byte_size::<T>(vector.capacity())?))) {
+            match host().and_then(|host| Ok((host, layout_of::<T>(vector.capacity())?))) {
                 Ok(both) => both,
                 Err(error) => return Err(Refused::new(error, vector)),
             };
         let size = size_of_val(vector.as_slice());
         if size == 0 {
-            return Ok(Mem::new(Region::empty(host, Kind::Host)));
+            return Ok(Mem::new(Region::empty(host.handle(), Kind::Host)));
         }
         // SAFETY: a vector's pointer is never null. Unlike a slice's, it reaches the whole capacity.
         let address =
             unsafe { NonNull::new_unchecked(ManuallyDrop::new(vector).as_mut_ptr()) }.cast();
         let block = VectorBlock { address, size, layout, is_given_back: AtomicBool::new(false) };
-        Ok(wrap(host, Backing::new(Box::new(block)), size))
+        Ok(wrap(&host, raw_buffer(&host, block), size))
     }
 }
 
@@ -93,7 +93,8 @@ impl<T: Pod> TryFrom<Box<[T]>> for Mem<T> {
 
     fn try_from(slice: Box<[T]>) -> Result<Self, Self::Error> {
         Mem::try_from(slice.into_vec()).map_err(|refused| {
-            Refused::new(refused.error().clone(), refused.into_inner().into_boxed_slice())
+            let (error, vector) = refused.into_parts();
+            Refused::new(error, vector.into_boxed_slice())
         })
     }
 }
@@ -141,14 +142,13 @@ fn take_vector<T: Pod>(mem: &mut Mem<T>) -> Result<Vec<T>> {
     if mem.region.offset() != 0 {
         return Err(Error::invalid("it is a later part of its vector; join the parts first"));
     }
-    let storage = std::mem::replace(&mut mem.region.settle_alone()?.storage, Storage::Empty);
-    if let Storage::Own(backing) = &storage
-        && let Some(block) = backing.buffer().downcast_ref::<VectorBlock>()
+    let allocation = transfer::acquire_whole(&mut mem.region)?;
+    if let Some(block) = allocation.buffer().and_then(|buffer| buffer.downcast_ref::<VectorBlock>())
     {
         block.is_given_back.store(true, Ordering::Relaxed);
     }
     // Here, so that no device knows the block any more by the time that the vector may free it.
-    drop(storage);
+    allocation.free_foreign_now();
     // SAFETY: the global allocator made the block with the layout of this capacity of `T`. Its first
     // `len` elements are initialised, no work on them is left, and nothing else will free it.
     Ok(unsafe { Vec::from_raw_parts(address.cast().as_ptr(), len, layout.size() / size_of::<T>()) })

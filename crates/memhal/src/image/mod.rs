@@ -8,13 +8,14 @@ mod view;
 use std::alloc::Layout;
 
 use bytemuck::Pod;
+use hal::Result;
 
 pub use self::format::{ColorModel, ImageFormat, SampleType};
 pub use self::geometry::{Plane, PlaneLayout, Rect};
 pub use self::layout::ImageLayout;
 pub use self::view::{ImageView, ImageViewMut};
-use crate::device::Contents;
-use crate::{AllocOptions, Device, Mem, Refused, Result, View, ViewMut};
+use crate::api::{AllocOptions, Device, Mem, Refused, View, ViewMut};
+use crate::storage::Contents;
 
 /// An image that owns its memory, of any kind and on any device.
 ///
@@ -50,7 +51,7 @@ impl Device {
     ) -> Result<Image> {
         let bytes = Layout::from_size_align(layout.padded_size(), layout.alignment())
             .map_err(|_| layout.overflow())?;
-        let mem = self.alloc_for(None, bytes, options.into(), Contents::Zeros)?;
+        let mem = self.alloc_layout(bytes, options.into(), Contents::Zeros)?;
         Ok(Image { mem, layout })
     }
 }

@@ -1,12 +1,13 @@
 //! Borrowed images, and copies between them.
 
 use bytemuck::Pod;
+use hal::{Error, Result, Rows};
 use smallvec::{SmallVec, smallvec};
 
 use super::{ImageLayout, Rect};
-use crate::copy::Transfer;
-use crate::mem::Span;
-use crate::{Error, Result, Rows, Stream, View, ViewMut};
+use crate::api::{Stream, View, ViewMut};
+use crate::storage::Span;
+use crate::transfer::{self, Op, Target};
 
 /// An image borrowed for reading: the source of an image copy.
 ///
@@ -96,7 +97,7 @@ impl<'a> ImageViewMut<'a> {
         let src = src.into();
         plan((self.bytes.span, &self.layout), (src.bytes.span, &src.layout))?
             .iter()
-            .try_for_each(Transfer::run)
+            .try_for_each(|op| transfer::execute(op, Target::Caller))
     }
 
     /// Copies a rectangle to another place in it. See
@@ -111,7 +112,9 @@ impl<'a> ImageViewMut<'a> {
                 "cannot copy {src} to {dst}: they overlap; copy through another image"
             )));
         }
-        plan((self.bytes.span, &to), (self.bytes.span, &from))?.iter().try_for_each(Transfer::run)
+        plan((self.bytes.span, &to), (self.bytes.span, &from))?
+            .iter()
+            .try_for_each(|op| transfer::execute(op, Target::Caller))
     }
 
     pub(super) fn into_plane(self, index: usize) -> Result<ViewMut<'a, u8>> {
@@ -136,7 +139,7 @@ impl Stream {
         let (dst, src) = (dst.into(), src.into());
         plan((dst.bytes.span, &dst.layout), (src.bytes.span, &src.layout))?
             .iter()
-            .try_for_each(|transfer| transfer.run_on(self))
+            .try_for_each(|op| self.execute(op))
     }
 }
 
@@ -144,24 +147,21 @@ impl Stream {
 fn plan<'a>(
     (dst, to): (Span<'a>, &ImageLayout),
     (src, from): (Span<'a>, &ImageLayout),
-) -> Result<SmallVec<[Transfer<'a>; 3]>> {
+) -> Result<SmallVec<[Op<'a>; 3]>> {
     if !to.is_same_picture(from) {
         return Err(Error::invalid(format!(
             "cannot copy {from} into {to}: a copy neither converts nor scales"
         )));
     }
     if let Some((to, from)) = to.as_one_run().zip(from.as_one_run()) {
-        return Ok(smallvec![Transfer::flat::<u8>(
-            dst.narrow::<u8>(to)?,
-            src.narrow::<u8>(from)?
-        )?]);
+        return Ok(smallvec![Op::flat::<u8>(dst.narrow::<u8>(to)?, src.narrow::<u8>(from)?)?]);
     }
     let planes = to.planes().iter().zip(from.planes());
     planes
         .map(|(to, from)| {
             let (width, height) = (to.row_size(), to.rows());
             let rows = Rows { width, height, dst_pitch: to.pitch(), src_pitch: from.pitch() };
-            Transfer::rows::<u8>(dst.narrow::<u8>(to.span())?, src.narrow::<u8>(from.span())?, rows)
+            Op::rows::<u8>(dst.narrow::<u8>(to.span())?, src.narrow::<u8>(from.span())?, rows)
         })
         .collect()
 }

@@ -1,130 +1,131 @@
-//! Points on timelines.
+//! The end of some work.
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
+use hal::{Error, Result};
 
-use super::{Marker, Timeline};
-use crate::Result;
+use super::Timeline;
+use super::epoch::Epoch;
+use super::external::External;
+use super::signal::Flag;
+use crate::driver::Readiness;
+use crate::sys::{Position, fork, host_function};
 
-/// The end of one piece of queued work.
+/// The end of some work, whoever does it.
+///
+/// That work has *ended* when it can touch no more memory, and has an *outcome*, which is an error if it
+/// failed. A failure can be known before the work has ended.
 #[derive(Clone)]
-pub(crate) struct Fence {
-    pub(super) timeline: Arc<Timeline>,
-    pub(super) sequence: u64,
+pub(crate) enum Fence {
+    /// A piece of work on a stream, which a driver's event follows.
+    Stream { epoch: Arc<Epoch>, sequence: u64 },
+    /// Work that a host thread [signals](super::Signal).
+    Host(Arc<Flag>),
+    /// Another library's work.
+    External(Arc<External>),
+    /// No work at all.
+    Signaled,
+    /// Work that failed for this reason, and whose end can never be proved.
+    Unproven(Error),
 }
 
 impl Fence {
-    pub(crate) fn timeline(&self) -> &Timeline {
-        &self.timeline
+    /// The fence that stands for this one: itself, unless it is external and resolved.
+    #[inline]
+    pub(super) fn target(&self) -> &Fence {
+        match self {
+            Fence::External(external) => external.resolved().unwrap_or(self),
+            _ => self,
+        }
     }
 
+    #[inline]
     pub(crate) fn is_on(&self, timeline: &Timeline) -> bool {
-        std::ptr::eq(&*self.timeline, timeline)
+        matches!(self, Fence::Stream { epoch, .. } if epoch.stream.as_ptr() == timeline.progress())
     }
 
-    /// Whether the work is known to have ended, well or not. Asks no driver.
+    /// Returns true if the work is known to have ended, well or not. It asks no driver.
     #[inline]
     pub(crate) fn has_ended(&self) -> bool {
-        self.timeline.has_ended(self.sequence)
+        match self.target() {
+            Fence::Stream { epoch, sequence } => epoch.has_ended(*sequence),
+            Fence::Host(flag) => flag.is_set(),
+            Fence::Signaled => true,
+            Fence::External(_) | Fence::Unproven(_) => false,
+        }
     }
 
-    /// Whether the work has ended, well or not.
-    pub(crate) fn poll(&self) -> bool {
-        self.timeline.poll(self.sequence)
-    }
-
-    /// Whether a poll would have news. Unlike a poll, it never blocks to drain a stream that failed.
-    pub(crate) fn has_news(&self) -> bool {
-        let health = self.timeline.health();
-        let is_running = |marker: Marker| matches!(health.note(marker.is_complete()), Ok(false));
-        health.check().is_err()
-            || self.marker().map_or_else(|| self.has_ended(), |it| !is_running(it))
-    }
-
-    /// Blocks until the work has ended, well or not.
-    pub(crate) fn wait(&self) {
-        self.timeline.wait(self.sequence);
+    /// What is known of the work's end. It asks no driver.
+    pub(super) fn readiness(&self) -> Readiness {
+        let waiting_for =
+            |queue: usize, sequence| Readiness::WaitingFor(Position { queue, sequence });
+        match self.target() {
+            fence if fence.has_ended() => Readiness::Ready,
+            Fence::Stream { epoch, .. } if epoch.is_unproven() => Readiness::Never,
+            Fence::Stream { epoch, sequence } => waiting_for(Arc::as_ptr(epoch).addr(), *sequence),
+            Fence::Host(flag) => waiting_for(Arc::as_ptr(flag).addr(), 0),
+            Fence::External(external) => waiting_for(Arc::as_ptr(external).addr(), 0),
+            Fence::Signaled => Readiness::Ready,
+            Fence::Unproven(_) => Readiness::Never,
+        }
     }
 
     /// An error if the work is known to have failed.
+    #[inline]
     pub(crate) fn outcome(&self) -> Result<()> {
-        self.timeline.outcome(self.sequence)
+        match self.target() {
+            Fence::Stream { epoch, sequence } => epoch.outcome(*sequence),
+            Fence::Unproven(error) => Err(error.clone()),
+            _ => Ok(()),
+        }
     }
 
-    /// The driver's event, while the work is pending.
-    pub(super) fn marker(&self) -> Option<Marker> {
-        self.timeline.marker(self.sequence)
-    }
-}
-
-/// A set of fences, which keeps only the latest of each timeline, and those that failed.
-#[derive(Clone, Default)]
-pub(crate) struct Fences(SmallVec<[Fence; 1]>);
-
-impl Fences {
-    #[inline]
-    pub(crate) const fn new() -> Self {
-        Self(SmallVec::new_const())
-    }
-
-    #[inline]
-    pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    pub(crate) fn iter(&self) -> impl Iterator<Item = &Fence> {
-        self.0.iter()
-    }
-
-    pub(crate) fn insert(&mut self, fence: Fence) {
-        self.prune();
-        let sound = |known: &&mut Fence| known.is_on(&fence.timeline) && known.outcome().is_ok();
-        match self.0.iter_mut().find(sound) {
-            Some(known) if fence.outcome().is_ok() => {
-                known.sequence = known.sequence.max(fence.sequence);
+    /// Returns true if the work has ended, well or not. It never blocks, and fails where
+    /// [`wait`](Self::wait) would.
+    pub(crate) fn poll(&self) -> Result<bool> {
+        if self.has_ended() {
+            return Ok(true);
+        }
+        fork::check()?;
+        match self.target() {
+            Fence::Stream { epoch, sequence } => {
+                let answer =
+                    epoch.stream.upgrade().map_or(Ok(true), |stream| stream.poll(*sequence));
+                remember(epoch, *sequence, answer)
             }
-            _ => self.0.push(fence),
+            Fence::External(external) => external.poll(),
+            fence => fence.outcome().map(|()| fence.has_ended()),
         }
     }
 
-    #[inline]
-    pub(crate) fn merge(&mut self, other: Fences) {
-        if self.is_empty() {
-            *self = other;
-        } else {
-            other.0.into_iter().for_each(|fence| self.insert(fence));
+    /// Blocks until the work has ended, well or not.
+    ///
+    /// Fails if the work may still be running: its device will not confirm the end, its stream is
+    /// capturing a graph, or this thread is in a host function.
+    pub(crate) fn wait(&self) -> Result<()> {
+        if self.has_ended() {
+            return Ok(());
         }
-    }
-
-    /// Forgets the work that is known to have ended well.
-    pub(crate) fn prune(&mut self) {
-        self.0.retain(|fence| !fence.has_ended() || fence.outcome().is_err());
-    }
-
-    /// Whether all the work is known to have ended. Asks no driver.
-    pub(crate) fn have_ended(&self) -> bool {
-        self.iter().all(Fence::has_ended)
-    }
-
-    /// Whether all the work has ended.
-    pub(crate) fn poll(&self) -> bool {
-        self.iter().all(Fence::poll)
-    }
-
-    /// Blocks until all the work has ended.
-    pub(crate) fn wait(&self) {
-        self.iter().for_each(Fence::wait);
-    }
-
-    /// An error if any of the work is known to have failed.
-    pub(crate) fn outcome(&self) -> Result<()> {
-        self.iter().try_for_each(Fence::outcome)
+        fork::check()?;
+        match self.target() {
+            Fence::Stream { epoch, sequence } => {
+                host_function::check()?;
+                let answer = epoch.stream.upgrade().map_or(Ok(()), |stream| stream.wait(*sequence));
+                remember(epoch, *sequence, answer.map(|()| true)).map(drop)
+            }
+            Fence::Host(flag) => flag.wait(),
+            Fence::External(external) => external.resolve()?.wait(),
+            fence => fence.outcome(),
+        }
     }
 }
 
-impl From<Fence> for Fences {
-    fn from(fence: Fence) -> Self {
-        Self(SmallVec::from_buf([fence]))
+/// Keeps a stream's answer in `epoch`. The stream does that itself only for its current epoch.
+fn remember(epoch: &Epoch, sequence: u64, has_ended: Result<bool>) -> Result<bool> {
+    match has_ended {
+        Ok(true) => epoch.mark_ended(sequence),
+        Ok(false) => {}
+        Err(_) => epoch.mark_unproven(),
     }
+    has_ended
 }

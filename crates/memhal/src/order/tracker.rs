@@ -1,49 +1,74 @@
-//! The outstanding work of one `Mem`.
+//! The outstanding work of one buffer.
+//!
+//! A writer holds `&mut Mem`, so only readers ever meet in a tracker. They add fences under its lock,
+//! and wait for copies of them with the lock released.
+//!
+//! New memory is zeroed by its first user, who may be one of several readers. Zeroing is *needed*,
+//! *running* or *done*. One reader moves it from needed to running, and leaves a host fence as the last
+//! write. The others wait for that fence and look again. The invariant: nobody gets past a tracker to
+//! read before the zeros have been written or queued, and nobody writes them twice.
 
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicU8, Ordering};
+use hal::{Access, Result};
 
-use super::loan::Loans;
-use super::{Fence, Fences};
-use crate::sync::{lock, unshared};
-use crate::{Access, Result};
+use super::{Fence, Fences, Signal};
+use crate::sys::rank;
+use crate::sys::sync::Mutex;
+use crate::sys::sync::atomic::{AtomicU8, Ordering};
 
 /// How an operation uses memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Use {
     Read,
-    /// It writes some bytes, so the others must be sound.
+    /// It writes some bytes, so the others must be valid.
     Update,
     /// It writes every byte, so what was there does not matter.
     Replace,
 }
 
 impl Use {
+    #[inline]
     pub(crate) fn access(self) -> Access {
         if self == Use::Read { Access::Read } else { Access::Write }
     }
 }
 
 impl From<Access> for Use {
+    #[inline]
     fn from(access: Access) -> Self {
         if access == Access::Read { Use::Read } else { Use::Update }
     }
+}
+
+/// How much of an operation reached its queue.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Queued {
+    All,
+    /// A call failed, so it cannot be relied on to replace anything.
+    Part,
+}
+
+/// Whether memory that counts as zeros holds them yet.
+///
+/// Zeroing waits for the first use. It then runs on that use's stream, or not at all if that use
+/// replaces every byte.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Zeroing {
+    #[default]
+    Done,
+    Needed,
+    Running,
 }
 
 /// What stands between an operation and the memory.
 #[derive(Clone, Default)]
 pub(crate) struct Hazards {
     /// The last write; several after parts were joined.
-    pub(crate) writes: Fences,
+    writes: Fences,
     /// Work that only a writer waits for: reads, and whatever an earlier owner left running.
-    pub(crate) reads: Fences,
-    /// The memory counts as zeros but does not hold them yet. Zeroing waits for the first use, so it
-    /// runs on that use's stream, and not at all if that use replaces every byte.
-    pub(crate) owes_zeros: bool,
+    reads: Fences,
+    pub(crate) zeroing: Zeroing,
     /// An earlier owner left work among the reads, and this one has not written since.
-    pub(crate) is_inherited: bool,
-    /// Other libraries' work, which has no fence yet.
-    pub(super) loans: Loans,
+    has_inherited_work: bool,
 }
 
 impl Hazards {
@@ -52,122 +77,196 @@ impl Hazards {
     }
 
     /// An error if the use would see bytes that a failed write left.
-    pub(crate) fn soundness(&self, usage: Use) -> Result<()> {
-        self.loans.check_none()?;
-        if usage == Use::Replace || self.owes_zeros {
+    pub(crate) fn check_contents(&self, usage: Use) -> Result<()> {
+        if usage == Use::Replace || self.zeroing == Zeroing::Needed {
             return Ok(());
         }
         self.writes.outcome().map_err(|error| {
-            error.context("this memory holds nothing sound until all of it is written again")
+            error.context("a queued write to this buffer failed; overwrite the whole buffer before reading it")
         })
-    }
-
-    /// Notes that the zeros which were owed are written by `work`, which follows all earlier owners.
-    pub(crate) fn pay_zeros(&mut self, work: Fences) {
-        (self.owes_zeros, self.is_inherited, self.writes) = (false, false, work);
     }
 
     #[inline]
     fn summary(&self) -> u8 {
-        let stops_reads = self.owes_zeros || !self.writes.is_empty() || !self.loans.is_empty();
-        u8::from(stops_reads) * STOPS_READS + u8::from(!self.reads.is_empty()) * STOPS_WRITES
+        let blocks_reads = self.zeroing != Zeroing::Done || !self.writes.is_empty();
+        let blocks_writes = blocks_reads || !self.reads.is_empty();
+        u8::from(blocks_reads) * BLOCKS_READS + u8::from(blocks_writes) * BLOCKS_WRITES
     }
 }
 
-const STOPS_READS: u8 = 1;
-const STOPS_WRITES: u8 = 2;
+const BLOCKS_READS: u8 = 1;
+const BLOCKS_WRITES: u8 = 2;
 
 /// [`Hazards`] behind a lock, which memory that has none never takes.
-///
-/// A writer holds `&mut Mem`, so only readers ever meet here.
 pub(crate) struct Tracker {
+    /// Which accesses the hazards block. It is stored under the lock.
     summary: AtomicU8,
-    hazards: Mutex<Hazards>,
+    hazards: Mutex<Hazards, { rank::TRACKER }>,
 }
 
 impl Tracker {
     /// For new memory, on which an earlier owner may have left work.
     #[inline]
-    pub(crate) fn new(inherited: Fences, owes_zeros: bool) -> Self {
-        let (writes, loans, is_inherited) =
-            (Fences::new(), Loans::default(), !inherited.is_empty());
-        Hazards { writes, reads: inherited, owes_zeros, is_inherited, loans }.into()
+    pub(crate) fn new(inherited: Fences, zeroing: Zeroing) -> Self {
+        let has_inherited_work = !inherited.is_empty();
+        Self::with(Hazards { writes: Fences::new(), reads: inherited, zeroing, has_inherited_work })
     }
 
-    /// Whether nothing stands in the way of `access`.
+    #[inline]
+    fn with(hazards: Hazards) -> Self {
+        Self { summary: AtomicU8::new(hazards.summary()), hazards: Mutex::new(hazards) }
+    }
+
+    /// Returns true if nothing stands in the way of `access`.
     #[inline]
     pub(crate) fn is_clear(&self, access: Access) -> bool {
-        let stops = if access == Access::Read { STOPS_READS } else { STOPS_READS | STOPS_WRITES };
-        self.summary.load(Ordering::Acquire) & stops == 0
+        let blocks = if access == Access::Read { BLOCKS_READS } else { BLOCKS_WRITES };
+        // Pairs with `update`, so that the zeros and the work that another reader saw end are visible.
+        self.summary.load(Ordering::Acquire) & blocks == 0
     }
 
-    /// Whether the memory owes zeros, or may still be in use by an earlier owner.
+    /// Returns true if the memory has no zeros yet, or may still be in use by an earlier owner.
     pub(crate) fn is_unprepared(&self) -> bool {
-        !self.is_clear(Access::Write) && self.update(|all| all.owes_zeros || all.is_inherited)
+        !self.is_clear(Access::Write)
+            && self.update(|all| all.zeroing != Zeroing::Done || all.has_inherited_work)
+    }
+
+    pub(crate) fn needs_zeroing(&mut self) -> bool {
+        self.hazards.get_mut().zeroing == Zeroing::Needed
     }
 
     /// What stands in the way of `access` now.
     pub(crate) fn hazards(&self, access: Access) -> Hazards {
-        if self.is_clear(access) {
-            return Hazards::default();
-        }
         self.update(|all| {
             all.writes.prune();
             all.reads.prune();
-            let will_write = access == Access::Write || all.owes_zeros;
+            let will_write = access == Access::Write || all.zeroing == Zeroing::Needed;
             let reads = if will_write { all.reads.clone() } else { Fences::new() };
-            let (writes, loans) = (all.writes.clone(), Loans::default());
-            let mut found = Hazards { writes, reads, loans, ..*all };
-            if !all.loans.is_empty() {
-                all.find_loans(access, &mut found);
-            }
-            found
+            Hazards { writes: all.writes.clone(), reads, ..*all }
         })
     }
 
-    /// Notes queued work that was ordered after its hazards. Unless it `is_complete`, only part of
-    /// it was queued, so it replaces nothing.
-    pub(crate) fn note(&self, access: Access, fence: &Fence, is_complete: bool) {
-        self.update(|all| match access {
-            Access::Read => all.reads.insert(fence.clone()),
-            Access::Write if !is_complete => all.writes.insert(fence.clone()),
-            Access::Write => *all = Hazards { writes: fence.clone().into(), ..Hazards::default() },
+    /// Returns true if all work that conflicts with `access` has ended. It never blocks.
+    pub(crate) fn poll(&self, access: Access) -> Result<bool> {
+        if self.is_clear(access) {
+            return Ok(true);
+        }
+        let hazards = self.hazards(access);
+        let mut have_ended = true;
+        for fence in hazards.fences() {
+            have_ended &= fence.poll()?;
+        }
+        hazards.check_contents(access.into()).map(|()| have_ended)
+    }
+
+    /// Records work that was ordered after its hazards.
+    pub(crate) fn record(&self, access: Access, fence: Fence, queued: Queued) {
+        // They may hold another library's objects, which are dropped with the lock released.
+        let _replaced = self.update(|all| {
+            match (access, queued) {
+                (Access::Read, _) => all.reads.insert(fence),
+                (Access::Write, Queued::Part) => all.writes.insert(fence),
+                (Access::Write, Queued::All) => {
+                    return std::mem::replace(
+                        all,
+                        Hazards { writes: fence.into(), ..Hazards::default() },
+                    );
+                }
+            }
+            Hazards::default()
         });
     }
 
-    /// Notes a write that waited for its hazards, and has itself ended.
+    /// Records a write that waited for its hazards, and has itself ended.
     #[inline]
     pub(crate) fn clear(&self) {
         if !self.is_clear(Access::Write) {
-            self.update(|all| *all = Hazards::default());
+            drop(self.update(std::mem::take));
         }
     }
 
-    pub(crate) fn update<R>(&self, change: impl FnOnce(&mut Hazards) -> R) -> R {
-        let mut hazards = lock(&self.hazards);
+    /// Takes on the zeroing, unless another thread has. The caller is ordered after the hazards.
+    pub(crate) fn begin_zeroing(&self) -> Option<ZeroingClaim<'_>> {
+        let signal = Signal::default();
+        let fence = signal.fence();
+        let is_claimed = self.update(|all| {
+            let is_needed = all.zeroing == Zeroing::Needed;
+            if is_needed {
+                all.zeroing = Zeroing::Running;
+                all.reads.merge(std::mem::replace(&mut all.writes, fence.into()));
+            }
+            is_needed
+        });
+        is_claimed.then(|| ZeroingClaim { tracker: self, written_by: None, _signal: signal })
+    }
+
+    /// A tracker for a part that is split off, which has the same work.
+    pub(crate) fn split(&mut self) -> Self {
+        Self::with(self.hazards(Access::Write))
+    }
+
+    /// Takes over the work of a part that is joined on. Both need zeroing, or neither does.
+    pub(crate) fn join(&mut self, other: &mut Self) {
+        let theirs = other.update(std::mem::take);
+        self.update(|ours| {
+            ours.writes.merge(theirs.writes);
+            ours.reads.merge(theirs.reads);
+            ours.has_inherited_work |= theirs.has_inherited_work;
+        });
+    }
+
+    /// Counts all outstanding work as writes, for memory whose work the caller has been ordering.
+    pub(crate) fn treat_reads_as_writes(&mut self) {
+        let mut work = self.take_work();
+        work.close_external();
+        self.update(|all| all.writes = work);
+    }
+
+    /// Takes all outstanding work.
+    #[inline]
+    pub(crate) fn take_work(&mut self) -> Fences {
+        let hazards = self.hazards.get_mut();
+        let mut work = std::mem::take(&mut hazards.reads);
+        if !hazards.writes.is_empty() {
+            work.merge(std::mem::take(&mut hazards.writes));
+        }
+        work
+    }
+
+    fn update<R>(&self, change: impl FnOnce(&mut Hazards) -> R) -> R {
+        let mut hazards = self.hazards.lock();
         let result = change(&mut hazards);
         self.summary.store(hazards.summary(), Ordering::Release);
         result
     }
+}
 
-    /// Takes all outstanding work, for memory that is going away, and the loans that give no fence yet.
-    #[inline]
-    pub(crate) fn take_work(&mut self) -> (Fences, Loans) {
-        let hazards = unshared(&mut self.hazards);
-        if !hazards.loans.is_empty() {
-            hazards.loans.try_end(&mut hazards.reads);
-        }
-        let mut fences = std::mem::take(&mut hazards.reads);
-        if !hazards.writes.is_empty() {
-            fences.merge(std::mem::take(&mut hazards.writes));
-        }
-        (fences, std::mem::take(&mut hazards.loans))
+/// The right to write a buffer's first zeros. Unless it is finished, they are needed again.
+pub(crate) struct ZeroingClaim<'a> {
+    tracker: &'a Tracker,
+    written_by: Option<Fences>,
+    _signal: Signal,
+}
+
+impl ZeroingClaim<'_> {
+    /// Records that `work` writes the zeros, behind all earlier owners.
+    pub(crate) fn finish(mut self, work: Fences) {
+        self.written_by = Some(work);
     }
 }
 
-impl From<Hazards> for Tracker {
-    #[inline]
-    fn from(hazards: Hazards) -> Self {
-        Self { summary: AtomicU8::new(hazards.summary()), hazards: Mutex::new(hazards) }
+impl Drop for ZeroingClaim<'_> {
+    fn drop(&mut self) {
+        self.tracker.update(|all| match self.written_by.take() {
+            Some(work) => {
+                all.writes = work;
+                all.zeroing = Zeroing::Done;
+                all.has_inherited_work = false;
+            }
+            None => {
+                all.writes = Fences::new();
+                all.zeroing = Zeroing::Needed;
+            }
+        });
     }
 }

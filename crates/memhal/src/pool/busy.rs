@@ -8,9 +8,9 @@ use std::collections::BTreeMap;
 use super::free_list::Extent;
 use crate::order::{Fences, Timeline};
 
-/// Whether work on `stream`, or with none on the CPU, is known not to have to wait for `work`.
+/// Returns true if `stream` is known not to have to wait for `work`. With no stream, if the CPU is.
 #[inline]
-pub(super) fn suits(work: &Fences, stream: Option<&Timeline>) -> bool {
+pub(super) fn is_ready_for(work: &Fences, stream: Option<&Timeline>) -> bool {
     work.iter().all(|fence| stream.is_some_and(|own| fence.is_on(own)) || fence.has_ended())
 }
 
@@ -27,13 +27,16 @@ impl Busy {
         }
     }
 
-    /// The end of the last range in `extent` whose work does not suit `stream`.
+    /// The end of the last range in `extent` whose work `stream` would have to wait for.
     #[inline]
-    pub(super) fn obstacle(&self, extent: Extent, stream: Option<&Timeline>) -> Option<usize> {
+    pub(super) fn busy_until(&self, extent: Extent, stream: Option<&Timeline>) -> Option<usize> {
         if self.0.is_empty() {
             return None;
         }
-        self.within(extent).filter(|(_, work)| !suits(work, stream)).last().map(|(end, _)| end)
+        self.within(extent)
+            .filter(|(_, work)| !is_ready_for(work, stream))
+            .last()
+            .map(|(end, _)| end)
     }
 
     /// Moves the work on `extent` to `claimed`. Bytes outside it keep theirs.
@@ -49,7 +52,7 @@ impl Busy {
         self.0.values().map(|(_, work)| work)
     }
 
-    /// Forgets the work that is known to have ended, and with it the streams that have gone.
+    /// Forgets the work that is known to have ended.
     pub(super) fn prune(&mut self) {
         self.0.retain(|_, (_, work)| !work.have_ended());
     }

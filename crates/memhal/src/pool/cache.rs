@@ -1,4 +1,4 @@
-//! The blocks that a stream keeps at hand while it runs a tight loop.
+//! The blocks that a stream caches while it runs a tight loop.
 //!
 //! Such a loop then writes nothing that another thread reads. Other work passes the cache by, since
 //! handing back the last block of a size packs worse than best fit.
@@ -6,10 +6,12 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
-use super::busy::suits;
-use super::latch::Latch;
-use super::{Block, Entry, thread_number};
+use super::block::Block;
+use super::busy::is_ready_for;
+use super::stats::Entry;
 use crate::order::Timeline;
+use crate::sys::sync::thread_number;
+use crate::sys::{SpinLock, rank};
 
 /// A loop is tight once this many allocations in a row have had at most `MOST_SIZES` sizes.
 const STREAK: u32 = 256;
@@ -21,11 +23,10 @@ const MOST_BYTES: usize = 64 << 20;
 ///
 /// An open cache is on its arena's list, and is opened, closed and emptied under the arena's lock.
 #[derive(Default)]
-#[repr(align(128))]
 pub(crate) struct Cache {
     /// It changes only under both locks.
     is_open: AtomicBool,
-    shelf: Latch<Shelf>,
+    cached: SpinLock<CachedBlocks, { rank::BLOCK_CACHE }>,
     /// A bit for each recent size, by its hash.
     sizes: AtomicU64,
     streak: AtomicU32,
@@ -35,7 +36,7 @@ pub(crate) struct Cache {
 
 /// It is inline, since a heap block could share a cache line with another thread's.
 #[derive(Default)]
-struct Shelf {
+struct CachedBlocks {
     blocks: [Option<Box<Block>>; MOST_BLOCKS],
     len: usize,
     bytes: usize,
@@ -49,18 +50,18 @@ impl Cache {
 
     /// A block that was allocated just like this, and that `stream` need not wait for.
     #[inline]
-    pub(super) fn take(&self, entry: Entry, stream: &Timeline) -> Option<Box<Block>> {
+    pub(super) fn take(&self, entry: Entry, stream: Option<&Timeline>) -> Option<Box<Block>> {
         if !self.is_open() {
             return None;
         }
-        let fits = |block: &Block| block.entry == entry && suits(&block.work, Some(stream));
-        self.shelf.with(|shelf| {
-            let blocks = &mut shelf.blocks[..shelf.len];
+        let fits = |block: &Block| block.entry == entry && is_ready_for(&block.work, stream);
+        self.cached.with(|cached| {
+            let blocks = &mut cached.blocks[..cached.len];
             let index = blocks.iter().rposition(|block| block.as_deref().is_some_and(fits))?;
-            shelf.len -= 1;
-            shelf.bytes -= entry.size;
-            blocks.swap(index, shelf.len);
-            blocks[shelf.len].take()
+            cached.len -= 1;
+            cached.bytes -= entry.size;
+            blocks.swap(index, cached.len);
+            blocks[cached.len].take()
         })
     }
 
@@ -70,14 +71,15 @@ impl Cache {
         if !self.is_open() {
             return Some(block);
         }
-        self.shelf.with(|shelf| {
-            let bytes = shelf.bytes + block.entry.size;
-            if !self.is_open() || shelf.len == MOST_BLOCKS || bytes > MOST_BYTES {
+        self.cached.with(|cached| {
+            let bytes = cached.bytes + block.entry.size;
+            if !self.is_open() || cached.len == MOST_BLOCKS || bytes > MOST_BYTES {
                 return Some(block);
             }
-            let index = shelf.len;
-            (shelf.len, shelf.bytes) = (index + 1, bytes);
-            shelf.blocks[index].replace(block)
+            let index = cached.len;
+            cached.len += 1;
+            cached.bytes = bytes;
+            cached.blocks[index].replace(block)
         })
     }
 
@@ -97,17 +99,21 @@ impl Cache {
         streak == STREAK && size <= MOST_BYTES
     }
 
-    /// Opens or closes it, on behalf of the calling thread.
-    pub(super) fn set_open(&self, is_open: bool) {
-        self.shelf.with(|_| self.is_open.store(is_open, Relaxed));
+    /// Opens it, on behalf of the calling thread.
+    pub(super) fn open(&self) {
+        self.cached.with(|_| self.is_open.store(true, Relaxed));
         self.thread.store(thread_number(), Relaxed);
+    }
+
+    pub(super) fn close(&self) {
+        self.cached.with(|_| self.is_open.store(false, Relaxed));
     }
 
     pub(super) fn is_this_threads(&self) -> bool {
         self.thread.load(Relaxed) == thread_number()
     }
 
-    pub(super) fn empty(&self) -> impl Iterator<Item = Box<Block>> + use<> {
-        self.shelf.with(std::mem::take).blocks.into_iter().flatten()
+    pub(super) fn take_all(&self) -> impl Iterator<Item = Box<Block>> + use<> {
+        self.cached.with(std::mem::take).blocks.into_iter().flatten()
     }
 }

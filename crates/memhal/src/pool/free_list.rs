@@ -82,7 +82,8 @@ impl FreeList {
         self.bins.remove(&mut self.nodes, hole);
         let node = &mut self.nodes[hole as usize];
         let (whole, after) = (node.extent, node.after);
-        (node.is_hole, node.extent.len) = (false, len);
+        node.is_hole = false;
+        node.extent.len = len;
         if len < whole.len {
             let rest = Extent { offset: whole.offset + len, len: whole.len - len, ..whole };
             let rest = self.new_hole(rest, hole, after);
@@ -99,15 +100,18 @@ impl FreeList {
         let mut hole = block;
         if let Some(&next) = self.nodes.get(after as usize).filter(|next| next.is_hole) {
             self.discard(after);
-            (len, after) = (len + next.extent.len, next.after);
+            len += next.extent.len;
+            after = next.after;
         }
         if let Some(previous) = self.nodes.get(before as usize).filter(|node| node.is_hole) {
-            (len, hole) = (len + previous.extent.len, before);
+            len += previous.extent.len;
+            hole = before;
             self.bins.remove(&mut self.nodes, before);
             self.spare.push(block);
         }
         let node = &mut self.nodes[hole as usize];
-        (node.is_hole, node.extent.len) = (true, len);
+        node.is_hole = true;
+        node.extent.len = len;
         self.link(hole, after);
         self.bins.insert(&mut self.nodes, hole);
         hole

@@ -5,12 +5,13 @@ use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
-use super::thread_number;
-use crate::sync::lock;
-use crate::{Error, Result};
+use hal::{Error, Result};
+
+use crate::sys::rank;
+use crate::sys::sync::{Mutex, thread_number};
 
 const VARIABLE: &str = "MEMHAL_ALLOC_LOG";
 const HEADER: &str = "Thread,Time,Action,Pointer,Size,Stream\n";
@@ -37,6 +38,7 @@ impl Sink {
         });
         let file = file.map_err(|error| {
             Error::invalid(format!("cannot write an allocation log to {}: {error}", path.display()))
+                .with_source(error)
         })?;
         Ok(Arc::new(Self { file, opened: Instant::now() }))
     }
@@ -51,7 +53,7 @@ struct Shared {
     devices: Vec<(String, Arc<Sink>)>,
 }
 
-static SHARED: Mutex<Option<Shared>> = Mutex::new(None);
+static SHARED: LazyLock<Mutex<Option<Shared>, { rank::LOG_TABLE }>> = LazyLock::new(Mutex::default);
 
 impl Shared {
     fn claim(&mut self, device: &str) -> Result<Arc<Sink>> {
@@ -79,12 +81,12 @@ fn beside(path: &Path, device: &str) -> PathBuf {
 pub(super) struct Log {
     is_on: AtomicBool,
     /// `None` until the first row, where the environment turned it on.
-    sink: Mutex<Option<Arc<Sink>>>,
+    sink: Mutex<Option<Arc<Sink>>, { rank::LOG }>,
 }
 
 impl Log {
     pub(super) fn from_environment() -> Result<Self> {
-        let mut shared = lock(&SHARED);
+        let mut shared = SHARED.lock();
         if shared.is_none()
             && let Some(path) = std::env::var_os(VARIABLE).filter(|path| !path.is_empty())
         {
@@ -96,7 +98,7 @@ impl Log {
     }
 
     pub(super) fn start(&self, path: &Path) -> Result<()> {
-        *lock(&self.sink) = Some(Sink::create(path)?);
+        *self.sink.lock() = Some(Sink::create(path)?);
         self.is_on.store(true, Ordering::Relaxed);
         Ok(())
     }
@@ -110,15 +112,15 @@ impl Log {
     #[cold]
     pub(super) fn write(&self, device: &str, action: Action, size: usize, stream: usize) {
         if let Err(error) = self.try_write(device, action, size, stream) {
-            tracing::error!(device, %error, "the allocation log ends here");
             self.is_on.store(false, Ordering::Relaxed);
+            tracing::error!(device, %error, "the allocation log ends here");
         }
     }
 
     fn try_write(&self, device: &str, action: Action, size: usize, stream: usize) -> Result<()> {
-        let mut sink = lock(&self.sink);
+        let mut sink = self.sink.lock();
         if sink.is_none() {
-            *sink = lock(&SHARED).as_mut().map(|shared| shared.claim(device)).transpose()?;
+            *sink = SHARED.lock().as_mut().map(|shared| shared.claim(device)).transpose()?;
         }
         let Some(sink) = &*sink else { return Ok(()) };
         let (action, pointer) = match action {

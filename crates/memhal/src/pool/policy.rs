@@ -1,7 +1,8 @@
 //! How much to ask a driver for.
 
+use hal::{DeviceClass, DeviceInfo, Kind};
+
 use super::bins::QUANTUM;
-use crate::{DeviceClass, DeviceInfo, Kind};
 
 const MIB: usize = 1 << 20;
 /// Blocks up to this length are kept apart, so that one which lives long pins down no large hole.
@@ -133,8 +134,9 @@ pub(super) fn grows_to_avoid_waiting(len: usize, reserved: usize, peak_live: usi
 
 #[cfg(test)]
 mod tests {
+    use hal::{DeviceClass, DeviceInfo, Kind};
+
     use super::{Class, MIB, Policy};
-    use crate::{DeviceClass, DeviceInfo, Kind};
 
     fn policy(kind: Kind, change: impl FnOnce(&mut DeviceInfo)) -> Policy {
         let mut info = DeviceInfo::new("test", "test", DeviceClass::Discrete);

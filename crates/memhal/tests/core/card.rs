@@ -70,6 +70,10 @@ unsafe impl Allocator for Card {
         Ok(Box::new(Queue { inner, has_failed: AtomicBool::new(false), panel }))
     }
 
+    fn accepts_borrowed_memory(&self) -> bool {
+        true
+    }
+
     /// The one call that loses the card. Its queues run on, as a real driver's may.
     fn available_memory(&self) -> Result<usize> {
         Err(Error::new(ErrorKind::DeviceLost, "the card has stopped answering"))

@@ -6,7 +6,7 @@ use hal::{
     Buffer, BufferFlags, Capabilities, DeviceClass, HostMemory, Kind, Native, Place, Request,
     Support, Timing,
 };
-use hal_host::internal::Pages;
+use hal_pages::Pages;
 
 use super::{Block, Rig, host, run};
 use crate::context::{Context, KIB, MIB};

@@ -8,7 +8,7 @@ use cudarc::driver::{CudaContext, CudaSlice, DriverError};
 /// Owns the memory of a slice, without the slice.
 ///
 /// A slice frees itself on its stream, with whichever context is current. Late and on another thread,
-/// that would fail, or spoil a capture that had begun there since, and cudarc would give the error to
+/// that would fail, or invalidate a capture that had begun there since, and cudarc would give the error to
 /// its next caller.
 pub(super) struct Adopted {
     context: Arc<CudaContext>,
@@ -36,7 +36,7 @@ impl Adopted {
     ///
     /// `address` is an allocation of this context, which nothing uses any more.
     unsafe fn free(&self, address: CUdeviceptr) -> Result<(), DriverError> {
-        // In any other mode, a free spoils the captures of other threads.
+        // In any other mode, a free invalidates the captures of other threads.
         let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the context is alive, and the thread gets its own context and mode back. The call
         // also frees memory that was allocated on a stream.

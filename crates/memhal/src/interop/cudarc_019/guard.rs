@@ -8,37 +8,39 @@ use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{
     CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, LaunchArgs, PushKernelArg, SyncOnDrop,
 };
+use hal::Access;
 
 use super::SharedStream;
-use super::loan::CudarcLoan;
-use crate::mem::Span;
-use crate::order::Loan;
-use crate::{Access, process};
+use super::work::CudarcWork;
+use crate::order::{ExternalHandle, ExternalWork, Fence, Queued};
+use crate::storage::Span;
+use crate::sys::fork;
 
 /// Memory lent to cudarc for reading, by [`SharedStream::read`].
 ///
 /// It implements cudarc's [`DevicePtr`] and is a kernel argument, on any stream of the shared
 /// stream's `CudaContext`. Dropping it never waits. Forgetting it is harmless: the memory's next use
-/// ends the loan.
-pub struct ReadGuard<'a, T>(Lent<'a>, PhantomData<&'a [T]>);
+/// still waits for cudarc's work.
+pub struct ReadGuard<'a, T>(LentMemory<'a>, PhantomData<&'a [T]>);
 
 /// Memory lent to cudarc for writing, by [`SharedStream::write`].
 ///
 /// It implements cudarc's [`DevicePtrMut`] too, and is otherwise like a [`ReadGuard`].
-pub struct WriteGuard<'a, T>(Lent<'a>, PhantomData<&'a mut [T]>);
+pub struct WriteGuard<'a, T>(LentMemory<'a>, PhantomData<&'a mut [T]>);
 
 /// The untyped heart of both guards.
-pub(super) struct Lent<'a> {
+pub(super) struct LentMemory<'a> {
     span: Span<'a>,
     address: CUdeviceptr,
-    home: &'a Arc<CudaStream>,
+    primary: &'a Arc<CudaStream>,
     /// The tracker owns it, so a forgotten guard keeps nothing of the driver alive. Only a use that
     /// conflicts with the borrow behind `span` can end it. Empty memory has none.
-    loan: Weak<CudarcLoan>,
+    work: Weak<CudarcWork>,
+    fence: ExternalHandle,
     began_in_capture: bool,
 }
 
-impl<'a> Lent<'a> {
+impl<'a> LentMemory<'a> {
     /// `stream` has been ordered after the hazards of `span`.
     pub(super) fn new(
         stream: &'a SharedStream,
@@ -46,57 +48,60 @@ impl<'a> Lent<'a> {
         access: Access,
         address: u64,
     ) -> Self {
-        let loan = Arc::new(CudarcLoan::new(stream, span.tracked().map(|_| access)));
-        if let Some(region) = span.region().filter(|_| span.size() > 0) {
-            region.tracker.lend(loan.clone());
-        }
-        let began_in_capture = span.tracked().is_none() && loan.is_stuck();
-        Self {
+        let is_tracked = span.tracked().is_some();
+        let work = Arc::new(CudarcWork::new(stream, is_tracked.then_some(access)));
+        // Untracked memory is only kept alive, for which a read is enough.
+        let access = if is_tracked { access } else { Access::Read };
+        let fence = Fence::external(work.clone(), access);
+        let lent = Self {
             span,
             address,
-            home: stream.as_cudarc(),
-            loan: Arc::downgrade(&loan),
-            began_in_capture,
+            primary: stream.as_cudarc(),
+            work: Arc::downgrade(&work),
+            fence: ExternalHandle::of(&fence),
+            began_in_capture: !is_tracked && work.is_capturing(),
+        };
+        if span.size() > 0
+            && let Some(region) = span.region()
+        {
+            region.tracker.record(access, fence, Queued::Part);
         }
+        lent
     }
 
     fn use_on<'s>(&'s self, stream: &'s CudaStream) -> (CUdeviceptr, SyncOnDrop<'s>) {
-        let event = self.loan.upgrade().and_then(|loan| loan.visit(stream));
-        // SAFETY: the loan lasts as long as the guard, and holds the event until `forget_visits`.
+        let event = self.work.upgrade().and_then(|work| work.begin_call(stream));
+        // SAFETY: the work lasts as long as the guard, and holds the event until `forget_uses`.
         let record = event.map(|event| (unsafe { &*Arc::as_ptr(&event) }, stream));
         (self.address, SyncOnDrop::Record(record))
     }
 
     fn push<'s>(&'s self, launch: &mut LaunchArgs<'s>) {
-        match self.loan.upgrade() {
-            // SAFETY: the loan lasts as long as the guard, which the launch borrows.
-            Some(loan) => unsafe { loan.push(launch, &self.address) },
+        match self.work.upgrade() {
+            // SAFETY: the work lasts as long as the guard, which the launch borrows.
+            Some(work) => unsafe { work.push(launch, &self.address) },
             None => _ = launch.arg(&self.address),
         }
     }
 
     /// Keeps a guard that is used again and again from growing.
-    fn forget_visits(&mut self) {
-        if let Some(loan) = self.loan.upgrade() {
-            // SAFETY: whatever referred to a visit borrowed `self`.
-            unsafe { loan.forget_visits() }
+    fn forget_uses(&mut self) {
+        if let Some(work) = self.work.upgrade() {
+            // SAFETY: whatever referred to a use borrowed `self`.
+            unsafe { work.forget_uses() }
         }
     }
 }
 
-impl Drop for Lent<'_> {
+impl Drop for LentMemory<'_> {
     fn drop(&mut self) {
-        let Some((region, loan)) = self.span.region().zip(self.loan.upgrade()) else { return };
-        if process::is_forked() {
+        if fork::is_child() {
             return;
         }
-        // Where no fence can be had at once, the loan stays open for the memory's next use.
-        if loan.is_stuck() {
-            if self.began_in_capture {
-                region.tracker.take_back(&*loan, None);
-            }
-        } else if let Some(fence) = loan.try_fence() {
-            region.tracker.take_back(&*loan, Some(fence));
+        if self.began_in_capture && self.work.upgrade().is_some_and(|work| work.is_capturing()) {
+            self.fence.cancel();
+        } else {
+            self.fence.close();
         }
     }
 }
@@ -105,7 +110,7 @@ impl Drop for Lent<'_> {
 macro_rules! readable {
     ($guard:ident) => {
         impl<'a, T> $guard<'a, T> {
-            pub(super) fn new(lent: Lent<'a>) -> Self {
+            pub(super) fn new(lent: LentMemory<'a>) -> Self {
                 Self(lent, PhantomData)
             }
         }
@@ -116,7 +121,7 @@ macro_rules! readable {
             }
 
             fn stream(&self) -> &Arc<CudaStream> {
-                self.0.home
+                self.0.primary
             }
         }
 
@@ -147,7 +152,7 @@ readable!(WriteGuard);
 
 impl<T> DevicePtrMut<T> for WriteGuard<'_, T> {
     fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
-        self.0.forget_visits();
+        self.0.forget_uses();
         self.0.use_on(stream)
     }
 }
@@ -155,7 +160,7 @@ impl<T> DevicePtrMut<T> for WriteGuard<'_, T> {
 // SAFETY: it pushes one device address, which the guard keeps valid.
 unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b mut WriteGuard<'_, T>> for LaunchArgs<'a> {
     fn arg(&mut self, guard: &'b mut WriteGuard<'_, T>) -> &mut Self {
-        guard.0.forget_visits();
+        guard.0.forget_uses();
         guard.0.push(self);
         self
     }

@@ -18,21 +18,22 @@
 //! ```
 
 mod adopted;
+mod cross_stream;
 mod guard;
-mod loan;
-mod visit;
+mod work;
 
 use std::ops::Deref;
 use std::sync::Arc;
 
 use bytemuck::Pod;
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtrMut, DriverError};
+use hal::{Access, Error, ErrorKind, Kind, Native, Result};
 
 use self::adopted::Adopted;
-use self::guard::Lent;
+use self::guard::LentMemory;
 pub use self::guard::{ReadGuard, WriteGuard};
-use crate::{Access, Device, Error, ErrorKind, Kind, Mem, Native, Refused, Result, Stream};
-use crate::{View, ViewMut};
+use crate::api::{Device, Mem, Refused, Stream, View, ViewMut};
+use crate::order::Queued;
 
 /// A cudarc stream that memhal works on too. It dereferences to a [`Stream`].
 #[derive(Debug)]
@@ -65,7 +66,7 @@ impl SharedStream {
     pub fn read<'a, T: Pod>(&'a self, mem: impl Into<View<'a, T>>) -> Result<ReadGuard<'a, T>> {
         let view = mem.into();
         let address = self.launch(|launch| launch.read(view)?.ptr())?.address();
-        Ok(ReadGuard::new(Lent::new(self, view.span, Access::Read, address)))
+        Ok(ReadGuard::new(LentMemory::new(self, view.span, Access::Read, address)))
     }
 
     /// Lends memory to cudarc for writing. cudarc's work waits for all work queued so far, and all
@@ -78,13 +79,13 @@ impl SharedStream {
     ) -> Result<WriteGuard<'a, T>> {
         let mut view = mem.into();
         let address = self.launch(|launch| launch.write(&mut view)?.ptr())?.address();
-        Ok(WriteGuard::new(Lent::new(self, view.span, Access::Write, address)))
+        Ok(WriteGuard::new(LentMemory::new(self, view.span, Access::Write, address)))
     }
 
     /// Takes over a slice that cudarc allocated, with no copy and without waiting. Work on the `Mem`
     /// runs after cudarc's work on the slice, and the memory is freed after the last of it.
     pub fn adopt<T: Pod>(&self, mut slice: CudaSlice<T>) -> Result<Mem<T>, Refused<CudaSlice<T>>> {
-        let address = match self.follow(&mut slice) {
+        let address = match self.wait_for_slice(&mut slice) {
             Ok(address) => Native::Address(address),
             Err(error) => {
                 return Err(Refused::new(error.context("cannot adopt a CudaSlice"), slice));
@@ -100,24 +101,24 @@ impl SharedStream {
             Err(refused) => return Err(Refused::new(refused.into(), slice)),
         };
         owner.take(slice);
-        mem.region.tracker.note(Access::Write, &self.timeline().mark(), true);
+        mem.region.tracker.record(Access::Write, self.timeline().fence(), Queued::All);
         Ok(mem)
     }
 
     /// Puts this stream behind all work on `slice`, and gives its address.
-    fn follow<T>(&self, slice: &mut CudaSlice<T>) -> Result<u64> {
+    fn wait_for_slice<T>(&self, slice: &mut CudaSlice<T>) -> Result<u64> {
         check_context(self.device(), slice.context())?;
-        let home = Arc::clone(slice.stream());
+        let own = Arc::clone(slice.stream());
         self.launch(|_| {
-            let capturing = |stream: &CudaStream| loan::is_capturing(stream).map_err(from_cudarc);
-            if capturing(&self.theirs)? || capturing(&home)? {
+            let capturing = |stream: &CudaStream| work::is_capturing(stream).map_err(from_cudarc);
+            if capturing(&self.theirs)? || capturing(&own)? {
                 return Err(Error::invalid(
                     "a stream is capturing a graph, whose runs no Mem can track",
                 ));
             }
             // On the slice's own stream, this waits for its work on every other.
-            let (address, _) = slice.device_ptr_mut(&home);
-            self.theirs.join(&home).map_err(from_cudarc)?;
+            let (address, _) = slice.device_ptr_mut(&own);
+            self.theirs.join(&own).map_err(from_cudarc)?;
             Ok(address)
         })
     }

@@ -5,13 +5,15 @@ use std::ptr;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use hal::BufferFlags;
+use hal::{Access, BufferFlags, Error, Kind, Native, Result};
 
 use super::abi::{self, Description, Versioned};
 use super::{DataType, Tensor, TensorDevice, dense_strides, element_count};
-use crate::mem::Span;
-use crate::order::{Fence, Loan, Timeline};
-use crate::{Access, Device, Error, Kind, Mem, Native, Refused, Result, Stream, interop};
+use crate::api::{Device, Mem, Refused, Stream};
+use crate::interop;
+use crate::order::{ExternalWork, Fence, Queued, Timeline};
+use crate::storage::Span;
+use crate::transfer::{self, Target};
 
 const CPU: TensorDevice = TensorDevice { device_type: abi::CPU, device_id: 0 };
 
@@ -33,17 +35,17 @@ impl Consumer {
     }
 }
 
-impl Loan for Consumer {
-    fn access(&self) -> Access {
-        Access::Write
-    }
-
-    fn is_stuck(&self) -> bool {
+impl ExternalWork for Consumer {
+    fn is_capturing(&self) -> bool {
         interop::is_capturing(&self.0)
     }
 
     fn fence(&self) -> Fence {
-        self.0.mark()
+        self.0.fence()
+    }
+
+    fn try_fence(&self) -> Option<Fence> {
+        self.0.try_fence()
     }
 }
 
@@ -216,15 +218,15 @@ impl<T: Pod> Mem<T> {
         }
         if self.needs_mapping() && location == CPU {
             // The mapping stays until a device uses the memory, and none can while it is a tensor.
-            return Ok(span.borrow::<T>(access)?.as_ptr().cast());
+            return Ok(transfer::borrow::<T>(span, access)?.as_ptr().cast());
         }
         // A GPU may see host memory at another address than the CPU does.
         if location.device_type != abi::CUDA
-            && let Some(base) = span.backing().and_then(|backing| backing.plain_address())
+            && let Some(base) = span.buffer().and_then(|buffer| buffer.direct_address())
         {
             return Ok(base.as_ptr().wrapping_add(span.offset()).cast());
         }
-        match span.native_on(device.unwrap_or(self.device()))? {
+        match span.native_on(device.unwrap_or(self.device()).raw())? {
             Native::Address(base) => {
                 Ok(ptr::with_exposed_provenance_mut(base as usize + span.offset()))
             }
@@ -234,16 +236,22 @@ impl<T: Pod> Mem<T> {
 
     /// Whether the CPU may use the memory only between a map and an unmap.
     fn needs_mapping(&self) -> bool {
-        Span::of(&self.region).backing().is_some_and(|backing| backing.has(BufferFlags::BRACKETED))
+        Span::of(&self.region).buffer().is_some_and(|buffer| buffer.has(BufferFlags::BRACKETED))
     }
 
     /// Orders the consumer after the work on the memory, and the free after the consumer.
     fn hand_over(&self, access: Access, consumer: Option<&Stream>) -> Result<()> {
         let span = Span::of(&self.region);
-        let Some(stream) = consumer else { return span.settle(access.into()) };
+        let Some(stream) = consumer else {
+            return transfer::acquire(Target::Caller, span, access.into());
+        };
         let consumer = Consumer::new(stream)?;
-        stream.submit(&[(span, access.into())], || Ok(()))?;
-        self.region.tracker.lend(Arc::new(consumer));
+        transfer::submit(&stream.context, &[(span, access.into())], || Ok(()))?;
+        self.region.tracker.record(
+            Access::Write,
+            Fence::external(Arc::new(consumer), Access::Write),
+            Queued::Part,
+        );
         Ok(())
     }
 }

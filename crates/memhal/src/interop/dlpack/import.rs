@@ -1,14 +1,13 @@
 //! From a tensor to a `Mem`.
 
 use bytemuck::Pod;
+use hal::{Access, Error, Kind, Native, Result};
 
 use super::abi::{self, Description};
 use super::{DataType, Tensor, dense_strides, element_count};
-use crate::mem::Bar;
-use crate::{Access, Device, Error, Kind, Mem, Native, Refused, Result, Stream};
-
-static READ_ONLY: Bar =
-    Bar { allows_reads: true, reason: "this memory came from a read-only tensor; copy it first" };
+use crate::api::{Device, Mem, Refused, Stream};
+use crate::order::Queued;
+use crate::storage::Restriction;
 
 /// What a tensor is in memhal's terms.
 struct Source {
@@ -41,11 +40,10 @@ impl<T: Pod> Mem<T> {
     ) -> Result<Self, Refused<Tensor>> {
         let checked = Source::of::<T>(&tensor, data_type, producer).and_then(|source| {
             // This is refused while the stream captures a graph.
-            producer.map(Stream::record).transpose()?;
-            Ok(source)
+            Ok((source, producer.map(Stream::record).transpose()?))
         });
-        let Source { device, kind, address, len, is_read_only } = match checked {
-            Ok(source) => source,
+        let (Source { device, kind, address, len, is_read_only }, produced) = match checked {
+            Ok(checked) => checked,
             Err(error) => {
                 return Err(Refused::new(error.context("cannot import a tensor"), tensor));
             }
@@ -53,11 +51,11 @@ impl<T: Pod> Mem<T> {
         // SAFETY: the tensor names these elements and keeps them alive, and the caller vouches for
         // the rest. The producer's work becomes the last write before anything can use the `Mem`.
         let mut mem = unsafe { device.adopt(Native::Address(address), len, kind, tensor) }?;
-        if is_read_only && let Ok(allocation) = mem.region.alone() {
-            allocation.bar = Some(&READ_ONLY);
+        if is_read_only && let Ok(allocation) = mem.region.allocation_mut() {
+            allocation.restriction = Some(Restriction::ReadOnlyTensor);
         }
-        if let Some(stream) = producer {
-            mem.region.tracker.note(Access::Write, &stream.timeline().latest(), true);
+        if let Some(event) = produced {
+            mem.region.tracker.record(Access::Write, event.fence, Queued::All);
         }
         Ok(mem)
     }

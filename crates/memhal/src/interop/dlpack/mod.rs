@@ -28,9 +28,11 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
+use hal::{Error, ErrorKind, Result};
+
 use self::abi::{Description, Legacy, Versioned};
 pub use self::data_type::DataType;
-use crate::{Error, Refused, Result};
+use crate::api::Refused;
 
 /// DLPack's `DLDevice`: the pair that Python's `__dlpack_device__` returns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -206,9 +208,7 @@ fn element_count<T>(data_type: DataType, shape: &[usize]) -> Result<usize> {
         Some(count) if isize::try_from(count).is_ok() => {
             Ok(if shape.contains(&0) { 0 } else { count })
         }
-        _ => {
-            Err(Error::new(crate::ErrorKind::TooLarge, format!("shape {shape:?} overflows a size")))
-        }
+        _ => Err(Error::new(ErrorKind::TooLarge, format!("shape {shape:?} overflows a size"))),
     }
 }
 

@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
-use super::{Accept, Arena, Memory, Segment, UNOWNED};
+use super::{Accept, Arena, Memory, Segment};
 use crate::order::Fences;
-use crate::pool::Block;
+use crate::pool::block::Block;
 use crate::pool::free_list::Extent;
 use crate::pool::policy::Class;
+use crate::pool::stats::Entry;
 
 /// A slab that has left the pool, and the work that must end before it is freed.
 pub(in crate::pool) type Retired = (Segment, Fences);
@@ -19,32 +20,26 @@ pub(in crate::pool) struct Evicted {
 
 impl Arena {
     /// Puts all that no caller holds in the free lists.
-    pub(in crate::pool) fn gather(&mut self) {
+    pub(in crate::pool) fn collect_free_blocks(&mut self) {
         self.empty_caches(|_| true);
-        self.restore(Accept::Any);
+        self.restore_skipped(Accept::Any);
     }
 
-    pub(in crate::pool) fn work_aside(&self) -> Vec<Fences> {
-        self.aside.iter().map(|block| block.work.clone()).collect()
+    pub(in crate::pool) fn skipped_work(&self) -> Vec<Fences> {
+        self.skipped.iter().map(|block| block.work.clone()).collect()
     }
 
     /// All the work on free memory that is not known to have ended.
     pub(in crate::pool) fn work_left(&mut self) -> Vec<Fences> {
-        self.gather();
+        self.collect_free_blocks();
         self.busy.prune();
         self.busy.work().cloned().collect()
     }
 
-    /// Lets go of the streams whose work on free memory has ended.
-    pub(in crate::pool) fn forget_ended_work(&mut self) {
-        self.restore(Accept::Only(None));
-        self.busy.prune();
-    }
-
     /// Gives up vacant slabs, the longest unused first, until the idle bytes are within the limit.
     pub(in crate::pool) fn retire_excess(&mut self) -> Vec<Retired> {
-        let aside: usize = self.aside.iter().map(|block| self.extent(block).len).sum();
-        let idle = (self.slab_bytes + aside).saturating_sub(self.block_bytes);
+        let skipped: usize = self.skipped.iter().map(|block| self.extent(block).len).sum();
+        let idle = (self.slab_bytes + skipped).saturating_sub(self.block_bytes);
         if idle <= self.idle_limit || !self.may_have_vacant {
             return Vec::new();
         }
@@ -66,7 +61,7 @@ impl Arena {
             let extent = list.extent(segment.first);
             if matches!(segment.memory, Memory::Slab { .. })
                 && list.is_vacant(segment.first)
-                && which(segment.class, self.busy.obstacle(extent, None).is_none())
+                && which(segment.class, self.busy.busy_until(extent, None).is_none())
             {
                 vacant.push((segment.vacated, extent));
             }
@@ -74,8 +69,10 @@ impl Arena {
         vacant.sort_by_key(|&(vacated, _)| vacated);
         let mut retired = Vec::new();
         for (_, extent) in vacant {
-            let slot = &mut self.segments[extent.segment as usize];
-            let Some(segment) = slot.take_if(|_| bytes > 0) else { break };
+            if bytes == 0 {
+                break;
+            }
+            let Some(segment) = self.segments[extent.segment as usize].take() else { continue };
             self.lists[segment.class as usize].remove(segment.first);
             self.spare_segments.push(extent.segment);
             self.slab_bytes -= extent.len;
@@ -106,13 +103,13 @@ impl Arena {
                 let extent = Extent { offset: commit.start, len: commit.len(), ..hole };
                 if bytes == 0 {
                     break;
-                } else if self.busy.obstacle(extent, None).is_none() {
+                } else if self.busy.busy_until(extent, None).is_none() {
                     bytes = bytes.saturating_sub(commit.len());
                     commits.push(commit);
                 }
             }
             if let Some(last) = commits.first()
-                && let Some(block) = self.cut(class, id, last.end - hole.offset, UNOWNED)
+                && let Some(block) = self.cut(class, id, last.end - hole.offset, Entry::UNOWNED)
             {
                 evicted.push(Evicted { block, commits });
             }

@@ -1,4 +1,4 @@
-//! The books of one kind of memory: what is free, what is live, and what work is left on it.
+//! The state of one kind of memory: what is free, what is live, and what work is left on it.
 //!
 //! All of it is behind one lock, so nothing here calls a driver or waits.
 
@@ -6,32 +6,34 @@ mod idle;
 
 use std::sync::Arc;
 
-use hal::BufferFlags;
+use crossbeam_utils::CachePadded;
+use hal::{BufferFlags, Kind};
 
 pub(super) use self::idle::{Evicted, Retired};
-use super::busy::{Busy, suits};
+use super::block::{Block, Origin};
+use super::budget::Reservation;
+use super::busy::{Busy, is_ready_for};
+use super::cache::Cache;
 use super::commits::Commits;
 use super::free_list::{Extent, FreeList, Id};
-use super::ledger::Ledger;
-use super::meter::Charge;
 use super::policy::{Class, Policy};
-use super::{Block, Cache, Entry};
-use crate::Kind;
-use crate::mem::Backing;
+use super::stats::{Entry, LiveStats};
+use crate::driver::RawBuffer;
 use crate::order::{Fences, Timeline};
+use crate::sys;
 
 /// The most blocks that are kept out of the free lists because a stream would have had to wait.
-const MOST_ASIDE: usize = 32;
+const MOST_SKIPPED: usize = 32;
 
 /// What a segment has from the driver.
 pub(super) enum Memory {
-    Slab { _charge: Charge },
-    Range(Commits<Charge>),
+    Slab { _reservation: Reservation },
+    Range(Commits<Reservation>),
 }
 
 /// A buffer that blocks are cut from. The fields drop in order.
 pub(super) struct Segment {
-    pub(super) backing: Arc<Backing>,
+    pub(super) buffer: Arc<RawBuffer>,
     memory: Memory,
     class: Class,
     first: Id,
@@ -44,8 +46,8 @@ pub(super) struct Segment {
 /// Whose work a new block may still be under.
 #[derive(Clone, Copy)]
 pub(super) enum Accept<'a> {
-    /// Only this stream's, or with none, nobody's.
-    Only(Option<&'a Timeline>),
+    /// Only work that this stream need not wait for. With no stream, only work that has ended.
+    ReadyFor(Option<&'a Timeline>),
     Any,
 }
 
@@ -57,10 +59,11 @@ pub(super) struct Arena {
     /// Whether slabs for small and for large blocks are known to be divisible.
     shares: [bool; 2],
     busy: Busy,
+    /// Free blocks that an allocation passed over, because it would have had to wait for them.
     #[allow(clippy::vec_box, reason = "blocks come and go in boxes")]
-    aside: Vec<Box<Block>>,
-    caches: Vec<Arc<Cache>>,
-    pub(super) ledger: Ledger,
+    skipped: Vec<Box<Block>>,
+    caches: Vec<Arc<CachePadded<Cache>>>,
+    pub(super) live: LiveStats,
     /// The bytes of all slabs, and of all blocks.
     slab_bytes: usize,
     block_bytes: usize,
@@ -69,9 +72,6 @@ pub(super) struct Arena {
     may_have_vacant: bool,
     clock: u64,
 }
-
-/// For blocks that no caller holds.
-const UNOWNED: Entry = Entry { size: 0, label: None };
 
 impl Arena {
     pub(super) fn new(policy: Policy, idle_limit: usize) -> Self {
@@ -82,9 +82,9 @@ impl Arena {
             spare_segments: Vec::new(),
             shares: [policy.kind == Kind::Device; 2],
             busy: Busy::default(),
-            aside: Vec::new(),
+            skipped: Vec::new(),
             caches: Vec::new(),
-            ledger: Ledger::default(),
+            live: LiveStats::default(),
             slab_bytes: 0,
             block_bytes: 0,
             idle_limit,
@@ -99,7 +99,7 @@ impl Arena {
         if self.shares[class as usize] { class } else { Class::Whole }
     }
 
-    /// The best hole for `len`. Holes under work that it does not `accept` are set aside on the way.
+    /// The best hole for `len`. Holes under work that it does not `accept` are skipped on the way.
     #[inline]
     pub(super) fn find(&mut self, class: Class, len: usize, accept: Accept<'_>) -> Option<Id> {
         loop {
@@ -109,15 +109,16 @@ impl Arena {
             if list.is_vacant(hole) && !self.policy.may_occupy(class, len, whole.len) {
                 return None;
             }
-            let obstacle = match accept {
-                Accept::Only(stream) if self.aside.len() < MOST_ASIDE => {
-                    self.busy.obstacle(Extent { len, ..whole }, stream)
+            let busy_until = match accept {
+                Accept::ReadyFor(stream) if self.skipped.len() < MOST_SKIPPED => {
+                    self.busy.busy_until(Extent { len, ..whole }, stream)
                 }
                 _ => None,
             };
-            let Some(end) = obstacle else { return Some(hole) };
-            let block = self.take(class, hole, end.min(whole.end()) - whole.offset, UNOWNED)?;
-            self.aside.push(block);
+            let Some(end) = busy_until else { return Some(hole) };
+            let block =
+                self.take(class, hole, end.min(whole.end()) - whole.offset, Entry::UNOWNED)?;
+            self.skipped.push(block);
         }
     }
 
@@ -166,9 +167,27 @@ impl Arena {
         self.block_bytes += len;
         let is_zeroed = whole.offset >= segment.zeros_from;
         segment.zeros_from = segment.zeros_from.max(whole.offset + len);
-        let backing = Arc::clone(&segment.backing);
-        let (offset, work) = (whole.offset, Fences::new());
-        Some(Box::new(Block { backing, offset, entry, id: hole, class, is_zeroed, work }))
+        Some(Box::new(Block {
+            work: Fences::new(),
+            buffer: Arc::clone(&segment.buffer),
+            offset: whole.offset,
+            is_zeroed,
+            entry,
+            origin: Origin::Heap,
+            id: hole,
+            class,
+        }))
+    }
+
+    /// Passes a new live block on, unless work on it can never be proved over. Then it is leaked.
+    #[inline]
+    pub(super) fn leak_if_unproven(&mut self, block: Box<Block>) -> Option<Box<Block>> {
+        if !block.work.has_unproven() {
+            return Some(block);
+        }
+        self.live.remove(block.entry);
+        sys::leak(block);
+        None
     }
 
     /// Frees a block that does not count as live, and names its segment if that is now vacant.
@@ -187,7 +206,7 @@ impl Arena {
     /// Frees a live block, and gives up the slabs that the idle limit has no room for.
     #[inline]
     pub(super) fn free(&mut self, block: Box<Block>) -> Vec<Retired> {
-        self.ledger.remove(block.entry);
+        self.live.remove(block.entry);
         let vacant = self.give(block);
         if self.idle_limit == usize::MAX {
             return Vec::new();
@@ -195,7 +214,7 @@ impl Arena {
         self.clock += 1;
         if let Some(segment) = vacant.and_then(|index| self.segments[index as usize].as_mut()) {
             // One that exceeds the limit by itself goes first, and spares the others.
-            let fits = segment.backing.buffer().size() <= self.idle_limit;
+            let fits = segment.buffer.size() <= self.idle_limit;
             segment.vacated = if fits { self.clock } else { 0 };
         }
         self.retire_excess()
@@ -204,10 +223,10 @@ impl Arena {
     /// Counts an allocation as live.
     #[inline]
     pub(super) fn admit(&mut self, entry: Entry) {
-        if !self.caches.is_empty() && self.ledger.would_peak(entry.size) {
+        if !self.caches.is_empty() && self.live.would_peak(entry.size) {
             self.empty_caches(Cache::is_this_threads);
         }
-        self.ledger.add(entry);
+        self.live.add(entry);
     }
 
     #[inline]
@@ -221,7 +240,7 @@ impl Arena {
     }
 
     /// The commits of the range that `block` lies in.
-    pub(super) fn commits(&mut self, block: &Block) -> Option<&mut Commits<Charge>> {
+    pub(super) fn commits(&mut self, block: &Block) -> Option<&mut Commits<Reservation>> {
         let index = self.extent(block).segment;
         match &mut self.segments[index as usize].as_mut()?.memory {
             Memory::Range(commits) => Some(commits),
@@ -232,12 +251,12 @@ impl Arena {
     /// Adds a buffer for blocks such as one of `block_len`, and names its class and its one hole.
     pub(super) fn add(
         &mut self,
-        backing: Backing,
+        buffer: RawBuffer,
         memory: Memory,
         len: usize,
         block_len: usize,
     ) -> (Class, Id) {
-        self.shares[Class::of(block_len) as usize] = backing.is_divisible();
+        self.shares[Class::of(block_len) as usize] = buffer.is_divisible();
         let class = self.class_of(block_len);
         let index = self.spare_segments.pop().unwrap_or_else(|| {
             self.segments.push(None);
@@ -247,50 +266,59 @@ impl Arena {
             self.slab_bytes += len;
         }
         let first = self.lists[class as usize].add(index, len);
-        let zeros_from = if backing.has(BufferFlags::ZEROED) { 0 } else { len };
-        let backing = Arc::new(backing);
+        let zeros_from = if buffer.has(BufferFlags::ZEROED) { 0 } else { len };
+        let buffer = Arc::new(buffer);
         self.segments[index as usize] =
-            Some(Segment { backing, memory, class, first, zeros_from, vacated: 0 });
+            Some(Segment { buffer, memory, class, first, zeros_from, vacated: 0 });
         (class, first)
     }
 
     /// Notes that `cache` did not serve an allocation, and takes its blocks back.
     #[inline]
-    pub(super) fn note_miss(&mut self, cache: &Arc<Cache>, size: usize) {
-        let is_wanted = cache.note_miss(size);
-        if is_wanted || cache.is_open() {
-            self.reset_cache(cache, is_wanted);
+    pub(super) fn note_miss(&mut self, cache: &Arc<CachePadded<Cache>>, size: usize) {
+        if cache.note_miss(size) {
+            self.open_cache(cache);
+        } else if cache.is_open() {
+            self.close_cache(cache);
         }
     }
 
-    /// Empties `cache`, and leaves it open or closed.
-    pub(super) fn reset_cache(&mut self, cache: &Arc<Cache>, is_open: bool) {
-        match (cache.is_open(), is_open) {
-            (false, true) => self.caches.push(Arc::clone(cache)),
-            (true, false) => self.caches.retain(|other| !Arc::ptr_eq(other, cache)),
-            _ => {}
+    fn open_cache(&mut self, cache: &Arc<CachePadded<Cache>>) {
+        if !cache.is_open() {
+            self.caches.push(Arc::clone(cache));
         }
-        cache.set_open(is_open);
-        cache.empty().for_each(|block| drop(self.free(block)));
+        cache.open();
+        self.empty_cache(cache);
+    }
+
+    pub(super) fn close_cache(&mut self, cache: &Arc<CachePadded<Cache>>) {
+        self.caches.retain(|other| !Arc::ptr_eq(other, cache));
+        cache.close();
+        self.empty_cache(cache);
+    }
+
+    /// Device memory has no idle limit, so freeing its blocks retires no slab.
+    fn empty_cache(&mut self, cache: &Cache) {
+        cache.take_all().for_each(|block| drop(self.free(block)));
     }
 
     pub(super) fn empty_caches(&mut self, which: impl Fn(&Cache) -> bool) {
         let caches = std::mem::take(&mut self.caches);
         for cache in caches.iter().filter(|cache| which(cache)) {
-            cache.empty().for_each(|block| drop(self.free(block)));
+            self.empty_cache(cache);
         }
         self.caches = caches;
     }
 
-    /// Frees the blocks that were set aside and whose work it would now `accept`.
+    /// Frees the blocks that were skipped and whose work it would now `accept`.
     #[inline]
-    pub(super) fn restore(&mut self, accept: Accept<'_>) {
+    pub(super) fn restore_skipped(&mut self, accept: Accept<'_>) {
         let mut index = 0;
-        while let Some(block) = self.aside.get(index) {
-            if matches!(accept, Accept::Only(stream) if !suits(&block.work, stream)) {
+        while let Some(block) = self.skipped.get(index) {
+            if matches!(accept, Accept::ReadyFor(stream) if !is_ready_for(&block.work, stream)) {
                 index += 1;
             } else {
-                let block = self.aside.swap_remove(index);
+                let block = self.skipped.swap_remove(index);
                 self.give(block);
             }
         }

@@ -1,15 +1,18 @@
 //! Giving memory back to the driver.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use hal::Result;
 
 use super::Heap;
+use crate::driver::Pending;
+use crate::order::Signal;
 use crate::pool::arena::{Arena, Evicted, Retired};
 use crate::pool::policy::Class;
-use crate::sync::{Backoff, lock, unshared};
-use crate::{Result, process, reaper};
+use crate::sys::{fork, host_function};
 
-/// How long the reaper gets to free old slabs before a new one is bought, so that the two are not held
-/// at once. A driver that takes longer is waiting for the device, which an allocation must not do.
+/// How long the free thread gets for old slabs before a new one is allocated, so that the two are not
+/// held at once. A driver that takes longer is waiting for the device, which an allocation must not do.
 const GRACE: Duration = Duration::from_millis(5);
 
 impl Heap {
@@ -18,11 +21,12 @@ impl Heap {
         if bytes == 0 {
             return Ok(());
         }
+        host_function::check()?;
         let work = self.arena().work_left();
-        work.iter().for_each(|work| _ = work.poll());
-        let _releasing = lock(&self.releasing);
+        work.iter().for_each(Pending::poll);
+        let _releasing = self.releasing.lock();
         let slabs = self.arena().retire(bytes, |_, has_ended| has_ended);
-        let freed = slabs.iter().map(|(slab, _)| slab.backing.buffer().size()).sum();
+        let freed = slabs.iter().map(|(slab, _)| slab.buffer.size()).sum();
         drop(slabs);
         let evicted = self.arena().evict(bytes.saturating_sub(freed));
         evicted.into_iter().map(|evicted| self.decommit(evicted)).fold(Ok(()), Result::and)
@@ -31,7 +35,7 @@ impl Heap {
     fn decommit(&self, Evicted { block, commits }: Evicted) -> Result<()> {
         let result = commits.into_iter().try_for_each(|commit| {
             // SAFETY: it is one whole commit, its work has ended, and the block keeps others out.
-            self.health.note(unsafe { block.backing.buffer().decommit(commit.clone()) })?;
+            unsafe { block.buffer.decommit(commit.clone())? };
             if let Some(commits) = self.arena().commits(&block) {
                 commits.remove(&commit);
             }
@@ -41,24 +45,40 @@ impl Heap {
         result
     }
 
-    /// Frees `bytes` of vacant slabs, which have proved too short, ahead of buying a longer one.
+    /// Blocks until the work on all freed blocks has ended, as far as that can be proved.
+    pub(in crate::pool) fn wait_for_freed_blocks(&self) {
+        let work = self.arena().work_left();
+        work.iter().for_each(|work| _ = work.wait());
+    }
+
+    pub(in crate::pool) fn set_idle_limit(&self, bytes: usize) {
+        let mut arena = self.arena();
+        arena.collect_free_blocks();
+        arena.idle_limit = bytes;
+        let excess = arena.retire_excess();
+        drop(arena);
+        self.free_slabs(excess);
+    }
+
+    /// Frees `bytes` of vacant slabs, which have proved too short, ahead of allocating a longer one.
     pub(super) fn release_outgrown(&self, bytes: usize) {
         let slabs = self.arena().retire(bytes, |class, _| class == Class::Large);
-        let ready = slabs.iter().filter(|(_, work)| work.have_ended());
-        let ready: usize = ready.map(|(slab, _)| slab.backing.buffer().size()).sum();
-        let (goal, start) = (self.meter.reserved().saturating_sub(ready), Instant::now());
-        self.dispose(slabs);
-        let mut backoff = Backoff::default();
-        while ready > 0 && self.meter.reserved() > goal && start.elapsed() < GRACE {
-            backoff.pause();
+        let (idle, busy): (Vec<_>, _) = slabs.into_iter().partition(|(_, work)| work.have_ended());
+        self.free_slabs(busy);
+        if idle.iter().any(|(slab, _)| !slab.buffer.frees_quickly()) {
+            let signal = Signal::default();
+            let freed = signal.waiter();
+            self.device.frees().push(Box::new((idle, signal)), bytes, None);
+            freed.wait_at_most(GRACE);
         }
     }
 
     /// Frees slabs without waiting.
-    pub(in crate::pool) fn dispose(&self, slabs: Vec<Retired>) {
+    pub(super) fn free_slabs(&self, slabs: Vec<Retired>) {
         for (slab, work) in slabs {
-            if !(slab.backing.frees_quickly() && work.have_ended()) {
-                reaper::defer(&self.health, work, Box::new(slab));
+            if !(slab.buffer.frees_quickly() && work.have_ended()) {
+                let bytes = slab.buffer.size();
+                work.then_drop(self.device.frees(), slab, bytes);
             }
         }
     }
@@ -66,13 +86,13 @@ impl Heap {
 
 impl Drop for Heap {
     fn drop(&mut self) {
-        let arena = unshared(&mut self.arena);
-        if process::is_forked() {
+        let arena = self.arena.get_mut();
+        if fork::is_child() {
             return std::mem::forget(std::mem::replace(arena, Arena::new(self.policy, 0)));
         }
         let (segments, work) = arena.dismantle();
         if !segments.is_empty() {
-            reaper::defer(&self.health, work, Box::new(segments));
+            work.then_drop(self.device.frees(), segments, self.budget.reserved());
         }
     }
 }

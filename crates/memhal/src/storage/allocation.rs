@@ -1,0 +1,248 @@
+//! What the parts of a `Mem` share, and how it is released.
+
+use std::sync::Arc;
+
+use hal::{Access, BufferFlags, Error, Kind, Result};
+
+use crate::driver::{RawBuffer, RawDevice};
+use crate::order::{Fences, Signal};
+use crate::pool::{Block, Pool, PoolHandle};
+use crate::sys::{self, fork};
+
+/// Why memory may not be written, or not be used at all, for now.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Restriction {
+    ReadOnlyBuffer,
+    #[cfg(feature = "dlpack")]
+    ReadOnlyTensor,
+    WriteProtected,
+    Protected,
+    Released,
+}
+
+impl Restriction {
+    fn allows_reads(self) -> bool {
+        !matches!(self, Self::Protected | Self::Released)
+    }
+
+    pub(crate) fn error(self) -> Error {
+        Error::invalid(match self {
+            Self::ReadOnlyBuffer => {
+                "the memory was adopted from a read-only buffer; copy it to memory of your own, or have its producer open it for writing"
+            }
+            #[cfg(feature = "dlpack")]
+            Self::ReadOnlyTensor => "this memory came from a read-only tensor; copy it first",
+            Self::WriteProtected => "the memory is read-only; allow writing with Mem::protect",
+            Self::Protected => "the memory is protected; allow access with Mem::protect",
+            Self::Released => {
+                "the memory has been released to an outside device; take it back with Mem::acquire_external"
+            }
+        })
+    }
+}
+
+/// Whether an outside device may know the memory by its address.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Sharing {
+    NeverReleased,
+    HasBeenReleased,
+    /// It took the place of adopted memory, and an outside device would know only the original.
+    CopyOfAdopted,
+}
+
+/// Host memory as one more device knows it.
+struct Attachment {
+    buffer: RawBuffer,
+    /// Keeps the device open, so that opening it again by name gives the same one.
+    _pool: Arc<Pool>,
+    has_warned_of_stale_reads: bool,
+}
+
+/// One block, and the devices that it is attached to.
+pub(crate) struct Allocation {
+    handle: PoolHandle,
+    /// `None` if it is empty. No driver then knows of it.
+    block: Option<Box<Block>>,
+    attachments: Vec<Attachment>,
+    pub(crate) kind: Kind,
+    pub(crate) restriction: Option<Restriction>,
+    pub(crate) sharing: Sharing,
+}
+
+impl Allocation {
+    #[inline]
+    pub(super) fn new(handle: PoolHandle, kind: Kind, block: Option<Box<Block>>) -> Self {
+        let sharing = Sharing::NeverReleased;
+        Self { handle, block, attachments: Vec::new(), kind, restriction: None, sharing }
+    }
+
+    /// An allocation of the same device and kind, with no bytes.
+    pub(super) fn empty_twin(&self) -> Self {
+        Self::new(self.handle.clone(), self.kind, None)
+    }
+
+    #[inline]
+    pub(crate) fn pool(&self) -> &Arc<Pool> {
+        self.handle.pool()
+    }
+
+    #[inline]
+    pub(crate) fn device(&self) -> &Arc<RawDevice> {
+        self.pool().device()
+    }
+
+    /// The buffer of the device that it was allocated on.
+    #[inline]
+    pub(crate) fn buffer(&self) -> Option<&RawBuffer> {
+        self.block.as_ref().map(|block| &*block.buffer)
+    }
+
+    /// Fails if the memory cannot be used for `access` at all.
+    #[inline]
+    pub(crate) fn check(&self, access: Access) -> Result<()> {
+        self.device().check()?;
+        match self.restriction {
+            Some(restriction) if access == Access::Write || !restriction.allows_reads() => {
+                Err(restriction.error())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The most that its buffer ever allows: reading if that is read-only, and otherwise writing.
+    pub(crate) fn max_access(&self) -> Access {
+        match self.buffer() {
+            Some(buffer) if buffer.has(BufferFlags::READ_ONLY) => Access::Read,
+            _ => Access::Write,
+        }
+    }
+
+    /// Lifts every restriction but the one that a read-only buffer always has.
+    pub(crate) fn reset_restriction(&mut self) {
+        self.restriction = match self.max_access() {
+            Access::Read => Some(Restriction::ReadOnlyBuffer),
+            Access::Write => None,
+        };
+    }
+
+    #[inline]
+    pub(crate) fn is_released(&self) -> bool {
+        self.restriction == Some(Restriction::Released)
+    }
+
+    /// Returns true if its parts may be used at the same time.
+    pub(super) fn is_divisible(&self) -> bool {
+        let attached = self.attachments.iter().map(|attachment| &attachment.buffer);
+        self.buffer().into_iter().chain(attached).all(RawBuffer::is_divisible)
+    }
+
+    #[inline]
+    pub(crate) fn attachment(&self, device: &RawDevice) -> Option<&RawBuffer> {
+        let mut buffers = self.attachments.iter().map(|attachment| &attachment.buffer);
+        buffers.find(|buffer| std::ptr::eq(&**buffer.device(), device))
+    }
+
+    pub(crate) fn has_attachments(&self) -> bool {
+        !self.attachments.is_empty()
+    }
+
+    /// Makes this host memory usable in place by the device of `pool`.
+    pub(crate) fn attach(&mut self, pool: &Arc<Pool>) -> Result<()> {
+        let Some(buffer) = self.buffer() else { return Ok(()) };
+        // SAFETY: every way of freeing the block drops the attachments first.
+        let buffer = unsafe { buffer.attach_to(pool.device())? };
+        self.attachments.push(Attachment {
+            buffer,
+            _pool: Arc::clone(pool),
+            has_warned_of_stale_reads: false,
+        });
+        Ok(())
+    }
+
+    /// Undoes `attach`. No work on the memory is left.
+    pub(crate) fn detach(&mut self, device: &RawDevice) {
+        self.attachments.retain(|attachment| !std::ptr::eq(&**attachment.buffer.device(), device));
+    }
+
+    /// Warns, once for each attachment, of a device that may miss what an outside device writes.
+    pub(crate) fn warn_of_stale_reads(&mut self) {
+        for attachment in &mut self.attachments {
+            let may_be_stale = attachment.buffer.has(BufferFlags::COHERENT_WITH_CPU_ONLY);
+            if may_be_stale && !attachment.has_warned_of_stale_reads {
+                attachment.has_warned_of_stale_reads = true;
+                tracing::warn!(
+                    device = %attachment.buffer.device(),
+                    "this device may read stale data from attached host memory that an outside \
+                     device writes; share a dma-buf instead, such as one from host::dma_heap"
+                );
+            }
+        }
+    }
+
+    /// Detaches and frees memory that the pool did not allocate, here and now. No work on it is left.
+    pub(crate) fn free_foreign_now(&mut self) {
+        self.attachments.clear();
+        self.block = None;
+    }
+
+    /// Keeps the memory until `work` has ended.
+    #[inline]
+    pub(super) fn outlive(&mut self, work: Fences) {
+        if let Some(block) = &mut self.block {
+            block.work.merge(work);
+        }
+    }
+
+    fn free_unpooled(&mut self, mut block: Box<Block>) {
+        // Other devices may use a dma-buf as soon as this drop returns, and the free may come later.
+        if block.buffer.is_dma_buf()
+            // SAFETY: the allocation is being dropped, so no borrow is left.
+            && let Err(error) = unsafe { block.buffer.end_cpu_access(Access::Write) }
+        {
+            tracing::warn!(%error, "cannot end the CPU's access to a dropped dma-buf");
+        }
+        // Detaching can wait for its whole device, which must hold up no other device's frees.
+        let work = block.work.clone();
+        let mut attachments_left = Vec::new();
+        for Attachment { buffer, .. } in std::mem::take(&mut self.attachments) {
+            let frees = Arc::clone(buffer.device().frees());
+            if Arc::ptr_eq(&frees, self.device().frees()) || !frees.ensure_worker() {
+                attachments_left.push(buffer);
+            } else {
+                let detached = Signal::default();
+                block.work.insert(detached.fence());
+                work.clone().then_drop(&frees, (buffer, detached), block.buffer.size());
+            }
+        }
+        self.handle.free_unpooled(self.kind, block, attachments_left);
+    }
+
+    /// The outside device knows the memory by its address, and may write there at any time.
+    #[cold]
+    fn leak_released(&mut self, block: Box<Block>) {
+        sys::leak((block, std::mem::take(&mut self.attachments)));
+        tracing::warn!(
+            device = %self.device(),
+            kind = %self.kind,
+            "leaking memory that was dropped while released to an outside device; stop \
+             that device and call Mem::acquire_external before the drop"
+        );
+    }
+}
+
+impl Drop for Allocation {
+    #[inline]
+    fn drop(&mut self) {
+        let Some(block) = self.block.take() else { return };
+        if fork::is_child() {
+            std::mem::forget((block, std::mem::take(&mut self.attachments)));
+        } else if self.is_released() && !block.buffer.is_dma_buf() {
+            // The kernel keeps a dma-buf for its other users.
+            self.leak_released(block);
+        } else if block.is_pooled() {
+            self.handle.free(self.kind, block);
+        } else {
+            self.free_unpooled(block);
+        }
+    }
+}

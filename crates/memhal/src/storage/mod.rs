@@ -1,0 +1,14 @@
+//! Allocations, their parts and ranges of them: data and bounds. Nothing here runs or waits for work.
+//!
+//! A `Mem` is a typed [`Region`]: bytes of an [`Allocation`] that are tracked as one. A view is a typed
+//! [`Span`].
+
+mod allocate;
+mod allocation;
+mod region;
+mod span;
+
+pub(crate) use allocate::{Contents, Options, layout_of};
+pub(crate) use allocation::{Allocation, Restriction, Sharing};
+pub(crate) use region::Region;
+pub(crate) use span::Span;

@@ -1,0 +1,75 @@
+//! Filling memory and faulting it in, on several threads.
+
+use std::ptr::NonNull;
+
+use super::{cores, thread_pool};
+
+/// What one thread fills or faults in at a time: a huge page, so that no two fault the same one.
+const STRIDE: usize = 2 << 20;
+/// No system has smaller pages.
+const SMALLEST_PAGE: usize = 4096;
+
+/// An address that threads share, each using its own part.
+#[derive(Clone, Copy)]
+struct Base(NonNull<u8>);
+
+// SAFETY: the threads that share it write disjoint ranges.
+unsafe impl Sync for Base {}
+
+impl Base {
+    fn at(&self, offset: usize) -> *mut u8 {
+        self.0.as_ptr().wrapping_add(offset)
+    }
+}
+
+/// Repeats `pattern` over `size` bytes, a multiple of its length.
+///
+/// # Safety
+///
+/// The bytes are writable, and nothing else uses them.
+pub(crate) unsafe fn fill(dst: NonNull<u8>, size: usize, pattern: &[u8]) {
+    /// Copying from no further back than this keeps the source in the cache.
+    const LONGEST_STEP: usize = 16 << 10;
+    let base = Base(dst);
+    let stride = STRIDE.next_multiple_of(pattern.len());
+    thread_pool::for_each(cores::helper_limit(), size.div_ceil(stride), |index| {
+        let start = base.at(index * stride);
+        let size = stride.min(size - index * stride);
+        // SAFETY: these `size` bytes are this thread's alone, and hold a whole number of patterns.
+        unsafe {
+            if let [byte] = *pattern {
+                return start.write_bytes(byte, size);
+            }
+            start.copy_from_nonoverlapping(pattern.as_ptr(), pattern.len());
+            let mut filled = pattern.len();
+            let mut step = filled;
+            while filled < size {
+                start.add(filled).copy_from_nonoverlapping(start, step.min(size - filled));
+                filled += step;
+                if filled <= LONGEST_STEP {
+                    step = filled;
+                }
+            }
+        }
+    });
+}
+
+/// Gets the pages behind a large new allocation, as huge pages and on several threads.
+///
+/// # Safety
+///
+/// The bytes are writable and nothing else uses them. Some are set to zero.
+pub(crate) unsafe fn fault_in(address: NonNull<u8>, size: usize) {
+    if size < 2 * STRIDE {
+        return;
+    }
+    hal_pages::advise_huge(address, size);
+    let base = Base(address);
+    let misalignment = address.addr().get() % STRIDE;
+    thread_pool::for_each(cores::helper_limit(), (misalignment + size).div_ceil(STRIDE), |index| {
+        let start = (index * STRIDE).saturating_sub(misalignment);
+        let end = size.min((index + 1) * STRIDE - misalignment);
+        // SAFETY: the range is within the bytes, and this thread's alone.
+        (start..end).step_by(SMALLEST_PAGE).for_each(|at| unsafe { base.at(at).write_volatile(0) });
+    });
+}

@@ -1,0 +1,122 @@
+//! The DMA between one device and its ring.
+
+use std::collections::VecDeque;
+
+use hal::{Place, Result, Timing};
+
+use super::end::queue_packed;
+use super::tuning::SHORTEST_CHUNK;
+use crate::driver::{InternalQueue, RawDevice, RawEvent};
+use crate::pool::Ring;
+use crate::shape::{Packed, Side};
+
+/// Moves one side of a packed copy through a ring, in order and in chunks. Positions count bytes of
+/// the packed stream.
+pub(super) struct DmaChannel<'a> {
+    device: &'a RawDevice,
+    queue: InternalQueue<'a>,
+    side: Side,
+    place: Place<'a>,
+    ring: &'a Ring<'a>,
+    /// The end of each chunk that is on its way, and its event.
+    in_flight: VecDeque<(usize, RawEvent)>,
+    submitted: usize,
+    completed: usize,
+}
+
+impl<'a> DmaChannel<'a> {
+    pub(super) fn new(
+        device: &'a RawDevice,
+        side: Side,
+        place: Place<'a>,
+        ring: &'a Ring<'a>,
+    ) -> Result<Self> {
+        let queue = InternalQueue::take(device)?;
+        Ok(Self {
+            device,
+            queue,
+            side,
+            place,
+            ring,
+            in_flight: VecDeque::new(),
+            submitted: 0,
+            completed: 0,
+        })
+    }
+
+    /// How far it has been queued.
+    pub(super) fn submitted(&self) -> usize {
+        self.submitted
+    }
+
+    /// How far it is known to have arrived.
+    pub(super) fn completed(&self) -> usize {
+        self.completed
+    }
+
+    pub(super) fn ring_size(&self) -> usize {
+        self.ring.layout().size
+    }
+
+    /// Queues the next chunk, if the bytes up to `ready` make one that is worth a call.
+    ///
+    /// # Safety
+    ///
+    /// The device may move the bytes up to `ready`, and `finish` follows.
+    pub(super) unsafe fn submit(
+        &mut self,
+        packed: &Packed<'_>,
+        ready: usize,
+        chunk: usize,
+    ) -> Result<bool> {
+        let offset = self.ring.layout().offset(self.submitted);
+        let full = chunk.min(self.ring_size() - offset).min(packed.size() - self.submitted);
+        let size = full.min(ready - self.submitted);
+        // A short chunk is better than a link that is about to fall idle.
+        if size == 0 || (size < full && (size < SHORTEST_CHUNK || self.in_flight.len() > 1)) {
+            return Ok(false);
+        }
+        let range = self.submitted..self.submitted + size;
+        self.submitted += size;
+        let queue = self.queue.get();
+        // SAFETY: the range fits the ring from its offset, and the caller allows it.
+        unsafe {
+            queue_packed(
+                queue,
+                packed,
+                self.side,
+                self.place,
+                self.ring.place().advance(offset),
+                range,
+            )?
+        };
+        // `finish` waits for the last chunk of an upload, which nothing else does.
+        if self.side == Side::Source || self.submitted < packed.size() {
+            match queue.record(Timing::Untimed) {
+                Ok(event) => self.in_flight.push_back((self.submitted, event)),
+                Err(_) => {
+                    queue.drain().into_result()?;
+                    self.in_flight.clear();
+                    self.completed = self.submitted;
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    /// Notes the oldest chunk if it has arrived.
+    pub(super) fn poll(&mut self) -> Result<bool> {
+        let Some((end, event)) = self.in_flight.front() else { return Ok(false) };
+        let is_complete = self.device.query_event(event)?;
+        if is_complete {
+            self.completed = *end;
+            self.in_flight.pop_front();
+        }
+        Ok(is_complete)
+    }
+
+    /// Waits until the device has left the ring and the memory.
+    pub(super) fn finish(self) -> Result<()> {
+        self.queue.finish()
+    }
+}

@@ -1,0 +1,36 @@
+//! The executor of every copy and fill, blocking or queued.
+//!
+//! An [`Op`] is a checked copy or fill. [`execute`] takes it through four steps:
+//!
+//! | Step | Module | What happens |
+//! |---|---|---|
+//! | Plan | `plan`, from `facts` | A pure function chooses who moves the bytes |
+//! | Acquire | `acquire` | The caller or its stream waits for conflicting work, and new memory is zeroed |
+//! | Run | `run`, with `fill`, `pipeline` and `bounce` | A queue or the CPU moves the bytes, or both through staging |
+//! | Release | `executor`, `submission` | Each end's tracker gets a fence, or is cleared |
+
+mod acquire;
+mod blocks;
+mod bounce;
+mod cpu_access;
+mod dma_channel;
+mod end;
+mod executor;
+mod facts;
+mod fill;
+mod op;
+mod pipeline;
+mod plan;
+mod run;
+mod submission;
+mod target;
+mod tuning;
+mod zeroing;
+
+pub(crate) use acquire::{acquire, acquire_whole};
+pub(crate) use cpu_access::{borrow, end_cpu_access};
+pub(crate) use executor::{copy_flat, execute, route};
+pub(crate) use op::Op;
+pub use plan::Route;
+pub(crate) use submission::{Submission, submit};
+pub(crate) use target::{StreamContext, Target};

@@ -1,0 +1,74 @@
+//! One piece of work on a stream, from its first wait to its fence.
+
+use hal::{Access, Error, Result};
+use smallvec::SmallVec;
+
+use super::{StreamContext, Target, acquire};
+use crate::order::{Queued, Ticket, Use};
+use crate::storage::Span;
+
+/// The memory that some queued work uses.
+pub(crate) struct Submission<'a> {
+    stream: &'a StreamContext,
+    ticket: Ticket,
+    uses: SmallVec<[(Span<'a>, Access); 8]>,
+}
+
+impl<'a> Submission<'a> {
+    #[inline]
+    pub(crate) fn begin(stream: &'a StreamContext) -> Self {
+        Self { stream, ticket: stream.timeline.ticket(), uses: SmallVec::new() }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.uses.is_empty()
+    }
+
+    /// Orders the stream after the hazards of `span`, which the work may then use.
+    #[inline]
+    pub(crate) fn acquire(&mut self, span: Span<'a>, usage: Use) -> Result<()> {
+        acquire(Target::Stream(self.stream), span, usage)?;
+        self.uses.push((span, usage.access()));
+        Ok(())
+    }
+
+    /// Leaves all the memory a fence after the work.
+    pub(crate) fn release(&mut self, queued: Queued) {
+        let fence = self.stream.timeline.fence_after(self.ticket);
+        for (span, access) in self.uses.drain(..) {
+            // Untracked memory is only kept alive, for which a read is enough.
+            let access = if span.tracked().is_some() { access } else { Access::Read };
+            if let Some(region) = span.region() {
+                region.tracker.record(access, fence.clone(), queued);
+            }
+        }
+    }
+
+    /// Fails unless a graph can capture work on `span`.
+    pub(crate) fn check_capturable(span: Span<'_>) -> Result<()> {
+        if span.tracked().is_some() {
+            return Err(Error::invalid(
+                "the stream is capturing a graph, whose runs no Mem can track; use Mem::into_untracked",
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// Orders the stream after the hazards of `uses`, lets `work` queue onto it, and leaves them a fence.
+/// Even work that fails may have been queued in part.
+pub(crate) fn submit(
+    stream: &StreamContext,
+    uses: &[(Span<'_>, Use)],
+    work: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    if stream.timeline.is_capturing()? {
+        uses.iter().try_for_each(|&(span, _)| Submission::check_capturable(span))?;
+        return work();
+    }
+    let mut submission = Submission::begin(stream);
+    uses.iter().try_for_each(|&(span, usage)| submission.acquire(span, usage))?;
+    let result = work();
+    submission.release(if result.is_ok() { Queued::All } else { Queued::Part });
+    result.and_then(|()| stream.device().check())
+}
