@@ -22,6 +22,7 @@ pub(crate) enum Fence {
     /// Work that a host thread [signals](super::Signal).
     Host(Arc<Flag>),
     /// Another library's work.
+    #[cfg_attr(not(any(feature = "cudarc-019", feature = "dlpack")), allow(dead_code))]
     External(Arc<External>),
     /// No work at all.
     Signaled,
