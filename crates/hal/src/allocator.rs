@@ -4,7 +4,7 @@ use std::any::Any;
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
 
-use crate::{Buffer, DeviceInfo, Error, Kind, Memcpy, Native, Place, Result};
+use crate::{Buffer, DeviceInfo, Error, Kind, Memcpy, Native, Place, QueueOptions, Result};
 
 /// What to allocate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,6 +81,32 @@ pub unsafe trait Allocator: Any + Send + Sync {
     ///
     /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the driver has no queue left to give.
     fn create_queue(&self) -> Result<Box<dyn Memcpy>>;
+
+    /// Makes a queue as [`create_queue`](Self::create_queue) does, with `options`.
+    ///
+    /// [`copy_support`](Self::copy_support) holds for this queue too, whatever the options. A backend
+    /// that has copy kernels must implement this, so that a caller can turn them off.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if no option makes a difference on this device. The
+    /// caller then uses `create_queue`, whose errors this shares.
+    fn create_queue_with(&self, _options: QueueOptions) -> Result<Box<dyn Memcpy>> {
+        Err(Error::unsupported("this device's queues have no options"))
+    }
+
+    /// Returns true if no work is queued or running in the device's context, not even another
+    /// library's. It never blocks, and disturbs no graph capture.
+    ///
+    /// The answer may be out of date at once, and may be false for a context that has only just become
+    /// idle. Use it to choose a good moment, never as proof that some work has ended.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the driver cannot tell.
+    fn is_idle(&self) -> Result<bool> {
+        Err(Error::unsupported("this driver does not report whether its context is idle"))
+    }
 
     /// Whether this device's queues can copy from `src` to `dst`. It calls no driver.
     ///

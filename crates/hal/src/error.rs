@@ -26,6 +26,8 @@ pub enum ErrorKind {
     DeviceLost,
     /// The driver or the system refused for another reason.
     Driver,
+    /// The call would have had to wait, on a stream that was told not to. It has done nothing.
+    WouldBlock,
 }
 
 /// What was asked, what refused it, and what to do.
@@ -176,6 +178,7 @@ impl From<Error> for io::Error {
             (None, ErrorKind::TooLarge | ErrorKind::InvalidArgument) => io::ErrorKind::InvalidInput,
             (None, ErrorKind::Unsupported) => io::ErrorKind::Unsupported,
             (None, ErrorKind::Unavailable) => io::ErrorKind::NotFound,
+            (None, ErrorKind::WouldBlock) => io::ErrorKind::WouldBlock,
             (None, ErrorKind::DeviceLost | ErrorKind::Driver) => io::ErrorKind::Other,
         };
         Self::new(kind, error)
@@ -226,6 +229,8 @@ mod tests {
     #[test]
     fn an_io_error_has_the_nearest_kind_and_gives_the_error_back() {
         assert_eq!(io::Error::from(full_disk()).kind(), io::ErrorKind::StorageFull);
+        let refusal = Error::new(ErrorKind::WouldBlock, "busy");
+        assert_eq!(io::Error::from(refusal).kind(), io::ErrorKind::WouldBlock);
         let error = io::Error::from(Error::new(ErrorKind::OutOfMemory, "full").with_limit(8));
         assert_eq!((error.kind(), error.to_string()), (io::ErrorKind::OutOfMemory, "full".into()));
         assert_eq!(error.downcast::<Error>().unwrap().limit(), Some(8));

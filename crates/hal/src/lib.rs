@@ -33,6 +33,7 @@ mod event;
 mod info;
 mod kind;
 mod memcpy;
+mod queue_options;
 mod shape;
 
 pub use allocator::{Allocator, HostMemory, Request, Support};
@@ -41,5 +42,6 @@ pub use error::{Error, ErrorKind, Result};
 pub use event::{Event, Timing};
 pub use info::{Capabilities, DeviceClass, DeviceInfo};
 pub use kind::Kind;
-pub use memcpy::{Memcpy, Place};
+pub use memcpy::{Memcpy, Place, Transfer};
+pub use queue_options::{Priority, QueueOptions};
 pub use shape::{Piece, Rows};
