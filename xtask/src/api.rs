@@ -2,6 +2,7 @@
 //! lists in docs/api.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -45,8 +46,11 @@ fn check(sh: &Shell, folder: &Path, mut current: Lists, args: &Args) -> Result<(
     for (file, list) in &current {
         let path = folder.join(file);
         let listed = if sh.path_exists(&path) { sh.read_file(&path)? } else { String::new() };
-        gone += report(&format!("{file}: -"), &listed, list);
-        new += report(&format!("{file}: +"), list, &listed);
+        let (was, is): (BTreeSet<_>, BTreeSet<_>) =
+            (listed.lines().collect(), list.lines().collect());
+        let is_kept = |line: &&&str| wider_forms(line).any(|wider| is.contains(&*wider));
+        gone += report(&format!("{file}: -"), was.difference(&is).filter(|line| !is_kept(line)));
+        new += report(&format!("{file}: +"), is.difference(&was));
     }
     ensure!(
         gone == 0,
@@ -65,11 +69,18 @@ fn check(sh: &Shell, folder: &Path, mut current: Lists, args: &Args) -> Result<(
     Ok(())
 }
 
-/// Prints and counts the lines of `list` that `other` lacks.
-fn report(label: &str, list: &str, other: &str) -> usize {
-    let other: BTreeSet<_> = other.lines().collect();
-    let lacking = list.lines().filter(|line| !other.contains(line));
-    lacking.inspect(|line| println!("{label} {line}")).count()
+/// Prints and counts `lines`.
+fn report(label: &str, lines: impl Iterator<Item = impl Display>) -> usize {
+    lines.inspect(|line| println!("{label} {line}")).count()
+}
+
+/// The lines that promise all that `line` does and more: an impl without its one bound, or a type
+/// with a known layout.
+fn wider_forms(line: &str) -> impl Iterator<Item = String> {
+    let bounded = line.strip_prefix("impl<T: ").and_then(|rest| rest.split_once("> "));
+    let unbounded = bounded.filter(|(bound, _)| !bound.contains([',', '<', '?']));
+    let unbounded = unbounded.map(|(_, rest)| format!("impl<T> {rest}"));
+    unbounded.into_iter().chain([format!("#[repr(transparent)] {line}")])
 }
 
 /// Each library's list.
@@ -140,7 +151,7 @@ fn command(project: &Project) -> Result<String> {
 mod tests {
     use xshell::Shell;
 
-    use super::{Args, Lists, check};
+    use super::{Args, Lists, check, wider_forms};
 
     const RELEASED: &str = "pub fn a::f()\npub fn a::g()\n";
 
@@ -167,6 +178,14 @@ mod tests {
                 assert_eq!(listed, RELEASED);
             }
         }
+    }
+
+    #[test]
+    fn a_bound_may_be_dropped_but_not_added() {
+        let (bounded, open) = ("impl<T: Debug> Debug for A<T>", "impl<T> Debug for A<T>");
+        assert!(wider_forms(bounded).any(|line| line == open));
+        assert!(wider_forms(open).all(|line| line != bounded));
+        assert!(wider_forms("impl<T: ?Sized> Debug for A<T>").all(|line| line != open));
     }
 
     #[test]

@@ -24,13 +24,15 @@ use crate::storage::{Contents, Options, Region, layout_of};
 /// # Ok::<(), memhal::Error>(())
 /// ```
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct AllocOptions(pub(super) Options);
+pub struct AllocOptions {
+    pub(super) raw: Options,
+}
 
 impl AllocOptions {
     /// Asks for memory of `kind`, with nothing special about it.
     #[inline]
     pub const fn new(kind: Kind) -> Self {
-        Self(Options::new(kind))
+        Self { raw: Options::new(kind) }
     }
 
     /// Asks for pinned or mapped memory that the CPU does not cache.
@@ -39,7 +41,7 @@ impl AllocOptions {
     #[doc(alias = "cudaHostAllocWriteCombined")]
     #[must_use]
     pub const fn write_combined(mut self) -> Self {
-        self.0.write_combined = true;
+        self.raw.write_combined = true;
         self
     }
 
@@ -48,14 +50,14 @@ impl AllocOptions {
     /// It still counts in the budget and the statistics.
     #[must_use]
     pub const fn dedicated(mut self) -> Self {
-        self.0.dedicated = true;
+        self.raw.dedicated = true;
         self
     }
 
     /// Names the allocation in errors and in [`Device::live_allocations`].
     #[must_use]
     pub const fn label(mut self, label: &'static str) -> Self {
-        self.0.label = if label.is_empty() { None } else { Some(label) };
+        self.raw.label = if label.is_empty() { None } else { Some(label) };
         self
     }
 }
@@ -70,10 +72,10 @@ impl From<Kind> for AllocOptions {
 impl fmt::Debug for AllocOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("AllocOptions")
-            .field("kind", &self.0.kind)
-            .field("write_combined", &self.0.write_combined)
-            .field("dedicated", &self.0.dedicated)
-            .field("label", &self.0.label)
+            .field("kind", &self.raw.kind)
+            .field("write_combined", &self.raw.write_combined)
+            .field("dedicated", &self.raw.dedicated)
+            .field("label", &self.raw.label)
             .finish()
     }
 }
@@ -200,8 +202,9 @@ impl Device {
         options: AllocOptions,
         contents: Contents,
     ) -> Result<Mem<T>> {
-        let handle = if options.0.kind == Kind::Host { self.host_handle()? } else { self.handle() };
-        Region::allocate(handle, None, layout, options.0, contents).map(Mem::new)
+        let handle =
+            if options.raw.kind == Kind::Host { self.host_handle()? } else { self.handle() };
+        Region::allocate(handle, None, layout, options.raw, contents).map(Mem::new)
     }
 
     #[inline]

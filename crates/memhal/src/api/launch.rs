@@ -68,6 +68,10 @@ pub struct Launch<'env> {
     env: PhantomData<*mut &'env ()>,
 }
 
+// A panic leaves none of its state half-changed.
+impl<'env> std::panic::UnwindSafe for Launch<'env> {}
+impl<'env> std::panic::RefUnwindSafe for Launch<'env> {}
+
 impl<'env> Launch<'env> {
     /// Grants memory that the work only reads.
     ///

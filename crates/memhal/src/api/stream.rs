@@ -14,6 +14,7 @@ use super::{AllocOptions, Device, Mem, Refused, View, ViewMut};
 use crate::driver::OwnedQueue;
 use crate::order::{Timeline, Use};
 use crate::storage::{Contents, Region, layout_of};
+use crate::sys::fork;
 use crate::transfer::{self, Op, Route, StreamContext, Target};
 
 /// A queue of work that a device runs in order, behind the caller.
@@ -312,9 +313,17 @@ impl Stream {
         options: AllocOptions,
         contents: Contents,
     ) -> Result<Mem<T>> {
-        let is_host = options.0.kind == Kind::Host;
+        let is_host = options.raw.kind == Kind::Host;
         let handle = if is_host { self.device().host_handle()? } else { self.context.pool.clone() };
-        Region::allocate(handle, Some(self.timeline()), layout, options.0, contents).map(Mem::new)
+        Region::allocate(handle, Some(self.timeline()), layout, options.raw, contents).map(Mem::new)
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        if !fork::is_child() {
+            self.context.pool.close_cache();
+        }
     }
 }
 

@@ -9,7 +9,6 @@ use crate::driver::{OwnedQueue, RawDevice};
 use crate::order::{Fence, Timeline};
 use crate::pool::{Pool, PoolHandle};
 use crate::storage::{Contents, Options, Region};
-use crate::sys::fork;
 
 /// The untyped heart of a `Stream`.
 pub(crate) struct StreamContext {
@@ -32,14 +31,6 @@ impl StreamContext {
         let layout = Layout::array::<u8>(size).map_err(|_| Error::invalid("it is too large"))?;
         let options = Options { label: Some("memhal's scratch"), ..Options::new(kind) };
         Region::allocate(self.pool.clone(), None, layout, options, Contents::Anything)
-    }
-}
-
-impl Drop for StreamContext {
-    fn drop(&mut self) {
-        if !fork::is_child() {
-            self.pool.close_cache();
-        }
     }
 }
 
