@@ -123,5 +123,6 @@ fn host_functions_run_in_stream_order(cx: &Context) -> Verdict {
     // Nobody waits for the stream, as when the function is to wake a task.
     let order = (0..8).map(|_| reports.recv_timeout(cx.patience).map_err(Stop::fail));
     same(&order.collect::<Verdict<Vec<u8>>>()?, &[0, 1, 2, 3, 4, 5, 6, 7])?;
+    ensure!(stream.synchronize().is_err(), "the functions' panics were reported as success");
     Ok(stream.synchronize()?)
 }
