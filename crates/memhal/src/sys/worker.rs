@@ -24,6 +24,7 @@ pub(crate) struct Role {
     /// The shortest and the longest pause between polls. Between them, the pause is an eighth of the
     /// time since anything last happened, so polling adds at most that share to a wait.
     pub(crate) pauses: (Duration, Duration),
+    #[cfg_attr(not(unix), allow(dead_code, reason = "only Unix has the exit handler"))]
     pub(crate) at_exit: AtExit,
 }
 
