@@ -27,6 +27,7 @@ type Step = fn(&Project, &Args) -> Result<Outcome>;
 /// They run in this order, after everything has been built.
 const STEPS: &[(&str, Step)] = &[
     ("unit, integration and doc tests", cargo_test),
+    ("the concurrency models", models),
     ("the tests of these tasks", own_tests),
     ("the examples on the host", crate::examples::step),
     ("conformance on the host", host),
@@ -72,6 +73,14 @@ pub(crate) fn run(project: &Project, args: &Args) -> Result<()> {
 
 fn cargo_test(project: &Project, _: &Args) -> Result<Outcome> {
     project.cargo().args(["test", "--no-fail-fast"]).args(EVERYTHING).run()?;
+    Ok(Outcome::Passed)
+}
+
+/// They replace the locks and atomics by loom's, so they are built apart.
+fn models(project: &Project, _: &Args) -> Result<Outcome> {
+    let cargo = project.cargo().env("RUSTFLAGS", "--cfg loom");
+    let cargo = cargo.env("CARGO_TARGET_DIR", project.target.join("loom"));
+    cargo.args(["test", "--package", "memhal", "--lib", "::models::"]).run()?;
     Ok(Outcome::Passed)
 }
 

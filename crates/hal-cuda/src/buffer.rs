@@ -10,14 +10,15 @@ use cudarc::driver::sys::{
     CUdeviceptr, CUmemAttach_flags,
 };
 use hal::{
-    Advice, Buffer, BufferFlags, Capabilities, Error, HostMemory, Kind, Location, Native, Request,
-    Result,
+    Advice, Buffer, BufferFlags, Capabilities, Error, HostMemory, Kind, Location, Native, Priority,
+    Request, Result,
 };
 
 use crate::abi::host_pointer;
 use crate::context::Context;
 use crate::gpu::Gpu;
 use crate::registration::Registration;
+use crate::stream::Stream;
 
 /// The driver's name for the CPU, where it takes a device.
 const CPU: CUdevice = -1;
@@ -36,8 +37,12 @@ pub(crate) enum MemoryType {
 /// How a buffer was made, which decides how it is freed.
 enum Origin {
     Allocated,
+    /// Allocated too, on a device that can free it in a stream's order.
+    AllocatedForStreamFree,
     Reserved,
-    Attached { _registration: Registration },
+    Attached {
+        _registration: Registration,
+    },
     Adopted,
 }
 
@@ -72,7 +77,12 @@ impl CudaBuffer {
             }
         };
         status.check().map_err(|error| error.with_requested(size))?;
-        Self::new(gpu, address, size, kind, Origin::Allocated)
+        let origin = if kind == Kind::Device && gpu.properties.frees_in_stream_order {
+            Origin::AllocatedForStreamFree
+        } else {
+            Origin::Allocated
+        };
+        Self::new(gpu, address, size, kind, origin)
     }
 
     /// # Safety
@@ -129,6 +139,23 @@ impl CudaBuffer {
         matches!(self.origin, Origin::Adopted)
     }
 
+    /// # Safety
+    ///
+    /// The buffer allocated its memory, which is idle and not used again.
+    unsafe fn free(&self) {
+        let Self { ref context, address, memory, .. } = *self;
+        // SAFETY: the caller's terms, and only one of the calls frees it.
+        unsafe {
+            if matches!(self.origin, Origin::Allocated) || free_on_stream(context, address).is_err()
+            {
+                context.clean_up(|driver| match memory {
+                    MemoryType::Pinned { .. } => driver.cuMemFreeHost(host_pointer(address)),
+                    MemoryType::Device | MemoryType::Managed => driver.cuMemFree(address),
+                });
+            }
+        }
+    }
+
     /// The addresses of `range`, which must be part of a reserved range.
     fn reserved_part(&self, range: Range<usize>) -> Result<(CUdeviceptr, usize)> {
         match self.origin {
@@ -145,7 +172,11 @@ unsafe impl Buffer for CudaBuffer {
     }
 
     fn flags(&self) -> BufferFlags {
-        if self.is_adopted() { BufferFlags::QUICK_FREE } else { BufferFlags::empty() }
+        match self.origin {
+            Origin::Adopted => BufferFlags::QUICK_FREE,
+            Origin::Allocated | Origin::Attached { .. } => BufferFlags::STALLING_FREE,
+            Origin::AllocatedForStreamFree | Origin::Reserved => BufferFlags::empty(),
+        }
     }
 
     fn host_address(&self) -> Option<NonNull<u8>> {
@@ -207,15 +238,10 @@ unsafe impl Buffer for CudaBuffer {
 
 impl Drop for CudaBuffer {
     fn drop(&mut self) {
-        let Self { ref context, address, size, memory, .. } = *self;
+        let Self { ref context, address, size, .. } = *self;
         match self.origin {
             // SAFETY: this buffer allocated the memory, and its work has ended.
-            Origin::Allocated => context.clean_up(|driver| unsafe {
-                match memory {
-                    MemoryType::Pinned { .. } => driver.cuMemFreeHost(host_pointer(address)),
-                    MemoryType::Device | MemoryType::Managed => driver.cuMemFree(address),
-                }
-            }),
+            Origin::Allocated | Origin::AllocatedForStreamFree => unsafe { self.free() },
             // SAFETY: this buffer reserved the range and made every mapping in it; all are idle.
             Origin::Reserved => context.clean_up(|driver| unsafe {
                 for (address, size) in context.mappings.take_within(address, size) {
@@ -226,6 +252,19 @@ impl Drop for CudaBuffer {
             Origin::Attached { .. } | Origin::Adopted => {}
         }
     }
+}
+
+/// Frees on a stream of its own, whose drop waits for that alone. `cuMemFree` would wait for every
+/// kernel, and hold up other threads' calls meanwhile.
+///
+/// # Safety
+///
+/// `address` is an idle allocation of `context`, which is freed unless this fails.
+unsafe fn free_on_stream(context: &Arc<Context>, address: CUdeviceptr) -> Result<()> {
+    Stream::create(context, Priority::Normal)?.submit(|stream| {
+        // SAFETY: the caller's terms.
+        unsafe { stream.driver.cuMemFreeAsync(address, stream.handle) }.check()
+    })
 }
 
 /// The `CUdevice` that stands for `location` in advice and prefetches on `gpu`.

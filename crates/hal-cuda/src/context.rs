@@ -59,6 +59,7 @@ impl Context {
     /// current, so the guard restores the thread's context even if this call did not change it.
     pub(crate) fn enter_for_user_code(&self) -> Result<ContextGuard<'_>> {
         let mut current = self.make_current()?;
+        current.is_unchanged_so_far = current.previous.is_none();
         current.previous.get_or_insert(self.handle());
         Ok(current)
     }
@@ -71,18 +72,29 @@ impl Context {
         }
     }
 
+    /// Makes the context current for calls that no graph capture forbids.
     #[inline]
-    fn make_current(&self) -> Result<ContextGuard<'_>> {
-        let mut current = ptr::null_mut();
-        // SAFETY: it writes one handle.
-        unsafe { self.driver.cuCtxGetCurrent(&mut current) }.check()?;
+    pub(crate) fn make_current(&self) -> Result<ContextGuard<'_>> {
+        let current = current(self.driver)?;
         let previous = (current != self.handle()).then_some(current);
         if previous.is_some() {
             // SAFETY: the context is retained while `self` lives.
             unsafe { self.driver.cuCtxSetCurrent(self.handle()) }.check()?;
         }
-        Ok(ContextGuard { driver: self.driver, previous, previous_mode: None })
+        Ok(ContextGuard {
+            driver: self.driver,
+            previous,
+            previous_mode: None,
+            is_unchanged_so_far: false,
+        })
     }
+}
+
+#[inline]
+fn current(driver: &Driver) -> Result<CUcontext> {
+    let mut current = ptr::null_mut();
+    // SAFETY: it writes one handle.
+    unsafe { driver.cuCtxGetCurrent(&mut current) }.check().map(|()| current)
 }
 
 impl Drop for Context {
@@ -101,6 +113,8 @@ pub(crate) struct ContextGuard<'a> {
     driver: &'a Driver,
     previous: Option<CUcontext>,
     previous_mode: Option<c_uint>,
+    /// Only the application's code can have changed the context, and asking costs less than setting.
+    is_unchanged_so_far: bool,
 }
 
 impl Deref for ContextGuard<'_> {
@@ -118,7 +132,9 @@ impl Drop for ContextGuard<'_> {
             // SAFETY: the mode came from the driver.
             unsafe { self.driver.cuThreadExchangeStreamCaptureMode(&mut mode) }.log();
         }
-        if let Some(previous) = self.previous {
+        if let Some(previous) = self.previous
+            && !(self.is_unchanged_so_far && current(self.driver).is_ok_and(|now| now == previous))
+        {
             // SAFETY: it is null, or was current on this thread a moment ago.
             unsafe { self.driver.cuCtxSetCurrent(previous) }.log();
         }

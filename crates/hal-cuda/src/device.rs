@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use hal::{
     Allocator, Buffer, Capabilities, DeviceInfo, Error, ErrorKind, HostMemory, Kind, Memcpy,
-    Native, Place, Request, Result, Support,
+    Native, Place, QueueOptions, Request, Result, Support,
 };
 
 use crate::buffer::CudaBuffer;
@@ -76,7 +76,12 @@ unsafe impl Allocator for CudaDevice {
     }
 
     fn create_queue(&self) -> Result<Box<dyn Memcpy>> {
-        Ok(Box::new(CudaQueue::new(&self.0, Stream::create(&self.0.context)?)))
+        self.create_queue_with(QueueOptions::default())
+    }
+
+    fn create_queue_with(&self, options: QueueOptions) -> Result<Box<dyn Memcpy>> {
+        let stream = Stream::create(&self.0.context, options.priority)?;
+        Ok(Box::new(CudaQueue::new(&self.0, stream, options)))
     }
 
     fn copy_support(&self, dst: Place<'_>, src: Place<'_>) -> Support {
@@ -133,7 +138,8 @@ unsafe impl Allocator for CudaDevice {
     }
 
     unsafe fn adopt_queue(&self, queue: *mut c_void) -> Result<Box<dyn Memcpy>> {
-        Ok(Box::new(CudaQueue::new(&self.0, Stream::wrap(&self.0.context, queue.cast()))))
+        let stream = Stream::wrap(&self.0.context, queue.cast());
+        Ok(Box::new(CudaQueue::new(&self.0, stream, QueueOptions::default())))
     }
 
     fn reserve(&self, size: usize) -> Result<Box<dyn Buffer>> {

@@ -156,11 +156,13 @@ entry_points! {
     required cuCtxGetCurrent(context: *mut CUcontext);
     required cuCtxSetCurrent(context: CUcontext);
     optional cuCtxEnablePeerAccess(peer: CUcontext, flags: c_uint);
+    optional cuCtxGetStreamPriorityRange(least: *mut c_int, greatest: *mut c_int);
     optional cuThreadExchangeStreamCaptureMode(mode: *mut c_uint);
 
     required cuMemGetInfo = "cuMemGetInfo_v2" (free: *mut usize, total: *mut usize);
     required cuMemAlloc = "cuMemAlloc_v2" (address: *mut CUdeviceptr, size: usize);
     required cuMemFree = "cuMemFree_v2" (address: CUdeviceptr);
+    optional cuMemFreeAsync(address: CUdeviceptr, stream: CUstream);
     required cuMemHostAlloc(address: *mut *mut c_void, size: usize, flags: c_uint);
     required cuMemFreeHost(address: *mut c_void);
     required cuMemHostGetDevicePointer = "cuMemHostGetDevicePointer_v2"
@@ -185,6 +187,7 @@ entry_points! {
     optional cuMemSetAccess(address: CUdeviceptr, size: usize, who: *const CUmemAccessDesc, count: usize);
 
     required cuStreamCreate(stream: *mut CUstream, flags: c_uint);
+    optional cuStreamCreateWithPriority(stream: *mut CUstream, flags: c_uint, priority: c_int);
     required cuStreamDestroy = "cuStreamDestroy_v2" (stream: CUstream);
     required cuStreamQuery(stream: CUstream);
     required cuStreamSynchronize(stream: CUstream);

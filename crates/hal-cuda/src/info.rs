@@ -18,6 +18,8 @@ pub(crate) struct Properties {
     pub(crate) info: DeviceInfo,
     /// The largest pitch of the driver's 2D copies.
     pub(crate) max_pitch: usize,
+    /// Whether device memory can be freed in a stream's order, which waits for no other stream.
+    pub(crate) frees_in_stream_order: bool,
 }
 
 impl Properties {
@@ -83,7 +85,9 @@ impl Properties {
             info.capabilities.set(capability, present);
         }
         let max_pitch = usize::try_from(attribute(CU_DEVICE_ATTRIBUTE_MAX_PITCH)?).unwrap_or(0);
-        Ok(Self { device, info, max_pitch })
+        let frees_in_stream_order =
+            driver.cuMemFreeAsync.is_some() && has(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)?;
+        Ok(Self { device, info, max_pitch, frees_in_stream_order })
     }
 }
 

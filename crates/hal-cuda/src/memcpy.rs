@@ -6,34 +6,37 @@ use std::sync::Arc;
 use std::{iter, ptr};
 
 use cudarc::driver::sys::{CUDA_MEMCPY2D, CUmemorytype};
-use hal::{Buffer, Error, ErrorKind, Event, Location, Memcpy, Piece, Place, Result, Rows, Timing};
+use hal::{
+    Buffer, Error, ErrorKind, Event, Location, Memcpy, Piece, Place, QueueOptions, Result, Rows,
+    Timing,
+};
 
 use crate::abi::host_pointer;
 use crate::buffer::{CudaBuffer, MemoryType, device_at};
 use crate::choice::LONGEST_CPU_COPY;
 use crate::driver::code;
-use crate::event::CudaEvent;
 use crate::gpu::Gpu;
 use crate::route::{Endpoint, Locality, Route};
-use crate::stream::{BoundStream, Stream};
+use crate::stream::{BoundStream, HostFunction, Stream};
 use crate::{batch, fill};
-
-type HostFunction = Box<dyn FnOnce() + Send>;
 
 pub(crate) struct CudaQueue {
     // Dropped first, so that its launches have ended when the kernel is unloaded.
     stream: Stream,
     gpu: Arc<Gpu>,
+    uses_kernel: bool,
 }
 
 impl CudaQueue {
-    pub(crate) fn new(gpu: &Arc<Gpu>, stream: Stream) -> Self {
-        Self { stream, gpu: Arc::clone(gpu) }
+    pub(crate) fn new(gpu: &Arc<Gpu>, stream: Stream, options: QueueOptions) -> Self {
+        Self { stream, gpu: Arc::clone(gpu), uses_kernel: options.copy_kernels }
     }
 
     fn route(&self, dst: Place<'_>, src: Place<'_>) -> Result<Route<'_>> {
-        Route::new(&self.gpu, dst, src)
-            .ok_or_else(|| Error::unsupported("this device does not reach both ends of the copy"))
+        let route = Route::new(&self.gpu, dst, src).ok_or_else(|| {
+            Error::unsupported("this device does not reach both ends of the copy")
+        })?;
+        Ok(if self.uses_kernel { route } else { Route { by_kernel: None, ..route } })
     }
 }
 
@@ -53,6 +56,10 @@ unsafe impl Memcpy for CudaQueue {
                 return kernel.copy_pieces(stream, iter::once(Piece { dst: 0, src: 0, len: size }));
             }
             let (dst, src) = (route.dst.address, route.src.address);
+            // Between two pinned buffers the driver would block, where this backend promises to queue.
+            if !self.uses_kernel && route.is_within_pinned() && !stream.is_capturing()? {
+                return stream.call(Box::new(move || copy_with_cpu(dst, src, size)));
+            }
             let status = stream.driver.cuMemcpyAsync(dst, src, size, stream.handle);
             if status.code == code::INVALID_VALUE && route.is_pageable() {
                 let reason =
@@ -76,6 +83,9 @@ unsafe impl Memcpy for CudaQueue {
                 && route.direction().kernel_suits(rows)
             {
                 return kernel.copy_rows(stream, rows);
+            }
+            if !self.uses_kernel && route.is_within_pinned() {
+                return Err(Error::unsupported("the driver would block on these rows"));
             }
             if !pitches_fit {
                 return Err(Error::unsupported("the pitch is above the device's maximum"));
@@ -130,11 +140,7 @@ unsafe impl Memcpy for CudaQueue {
     }
 
     fn record(&self, timing: Timing) -> Result<Box<dyn Event>> {
-        let context = &self.gpu.context;
-        // SAFETY: `submit` binds the stream's context, which is this one.
-        let record =
-            |stream: BoundStream<'_>| unsafe { CudaEvent::record(context, stream.handle, timing) };
-        Ok(Box::new(self.stream.submit(record)?))
+        Ok(Box::new(self.stream.record(timing)?))
     }
 
     fn wait(&self, event: &dyn Event) -> Result<()> {
@@ -149,21 +155,11 @@ unsafe impl Memcpy for CudaQueue {
     }
 
     fn call(&self, function: HostFunction) -> Result<()> {
-        unsafe extern "system" fn run(function: *mut c_void) {
-            // SAFETY: it is the box made below, and the driver calls this at most once.
-            let function = unsafe { Box::from_raw(function.cast::<HostFunction>()) };
-            function();
-        }
         self.stream.submit(|stream| {
             if stream.is_capturing()? {
                 return Err(Error::unsupported("a graph cannot replay a function that runs once"));
             }
-            let function = Box::into_raw(Box::new(function));
-            // SAFETY: `run` takes the box. If the driver refuses, it never runs, and we take it back.
-            unsafe {
-                let status = stream.driver.cuLaunchHostFunc(stream.handle, run, function.cast());
-                status.check().inspect_err(|_| drop(Box::from_raw(function)))
-            }
+            stream.call(function)
         })
     }
 
@@ -175,7 +171,7 @@ unsafe impl Memcpy for CudaQueue {
     }
 
     fn is_capturing(&self) -> Result<bool> {
-        BoundStream { driver: &*self.gpu.context.enter()?, handle: self.stream.handle() }
+        BoundStream { driver: &*self.gpu.context.make_current()?, handle: self.stream.handle() }
             .is_capturing()
     }
 

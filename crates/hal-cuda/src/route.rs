@@ -106,6 +106,10 @@ impl<'a> Route<'a> {
         self.is_pageable() || self.dst.is_on_host() && self.src.is_on_host()
     }
 
+    pub(crate) fn is_within_pinned(&self) -> bool {
+        self.dst.locality == Locality::Pinned && self.src.locality == Locality::Pinned
+    }
+
     pub(crate) fn is_pageable(&self) -> bool {
         self.dst.locality == Locality::Pageable || self.src.locality == Locality::Pageable
     }

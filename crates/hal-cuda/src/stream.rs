@@ -1,19 +1,22 @@
 //! A stream, ours or another library's.
 
+use std::ffi::c_void;
 use std::ptr;
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::sys::{CUstream, CUstream_flags, CUstream_st};
-use hal::{Result, Timing};
+use hal::{Priority, Result, Timing};
 
 use crate::abi::Handle;
-use crate::context::Context;
+use crate::context::{Context, ContextGuard};
 use crate::driver::Driver;
 use crate::event::CudaEvent;
 use crate::sync::lock;
 
 /// The handle that stands for the calling thread's own default stream.
 const PER_THREAD: usize = 2;
+
+pub(crate) type HostFunction = Box<dyn FnOnce() + Send>;
 
 pub(crate) struct Stream {
     context: Arc<Context>,
@@ -37,10 +40,20 @@ pub(crate) struct BoundStream<'a> {
 }
 
 impl Stream {
-    pub(crate) fn create(context: &Arc<Context>) -> Result<Self> {
-        let (mut handle, flags) = (ptr::null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING);
-        // SAFETY: it writes one handle.
-        unsafe { context.enter()?.cuStreamCreate(&mut handle, flags as u32) }.check()?;
+    pub(crate) fn create(context: &Arc<Context>, priority: Priority) -> Result<Self> {
+        let (mut handle, flags) = (ptr::null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        let driver = context.enter()?;
+        let (mut least, mut greatest) = (0, 0);
+        // SAFETY: each call writes only the values that it is pointed to.
+        unsafe {
+            // The default priority is the least.
+            if priority == Priority::High && driver.cuStreamCreateWithPriority.is_some() {
+                driver.cuCtxGetStreamPriorityRange(&mut least, &mut greatest).check()?;
+                driver.cuStreamCreateWithPriority(&mut handle, flags, greatest).check()?;
+            } else {
+                driver.cuStreamCreate(&mut handle, flags).check()?;
+            }
+        }
         Ok(Self { context: Arc::clone(context), handle: Handle(handle), origin: Origin::Owned })
     }
 
@@ -61,7 +74,23 @@ impl Stream {
     /// Runs `work` with the context current, ordered after all earlier work of this queue.
     #[inline]
     pub(crate) fn submit<T>(&self, work: impl FnOnce(BoundStream<'_>) -> Result<T>) -> Result<T> {
-        let driver = self.context.enter()?;
+        self.submit_in(self.context.enter()?, work)
+    }
+
+    #[inline]
+    pub(crate) fn record(&self, timing: Timing) -> Result<CudaEvent> {
+        self.submit_in(self.context.make_current()?, |stream| {
+            // SAFETY: the stream is of this context, which is current.
+            unsafe { CudaEvent::record(&self.context, stream.handle, timing) }
+        })
+    }
+
+    #[inline]
+    fn submit_in<T>(
+        &self,
+        driver: ContextGuard<'_>,
+        work: impl FnOnce(BoundStream<'_>) -> Result<T>,
+    ) -> Result<T> {
         let stream = BoundStream { driver: &driver, handle: self.handle() };
         match &self.origin {
             Origin::PerThread(last) if !stream.is_capturing()? => {
@@ -118,6 +147,21 @@ impl BoundStream<'_> {
     pub(crate) fn is_idle(self) -> Result<bool> {
         // SAFETY: the stream is alive, and may be queried since it is not capturing.
         Ok(!self.is_capturing()? && unsafe { self.driver.cuStreamQuery(self.handle) }.is_ready()?)
+    }
+
+    /// Queues `function`, which the driver runs once on a thread of its own. The stream is not capturing.
+    pub(crate) fn call(self, function: HostFunction) -> Result<()> {
+        unsafe extern "system" fn run(function: *mut c_void) {
+            // SAFETY: it is the box made below, and the driver calls this at most once.
+            let function = unsafe { Box::from_raw(function.cast::<HostFunction>()) };
+            function();
+        }
+        let function = Box::into_raw(Box::new(function));
+        // SAFETY: `run` takes the box. If the driver refuses, it never runs, and we take it back.
+        unsafe {
+            let status = self.driver.cuLaunchHostFunc(self.handle, run, function.cast());
+            status.check().inspect_err(|_| drop(Box::from_raw(function)))
+        }
     }
 
     /// Whether it is the legacy default stream, under either of its handles.

@@ -95,19 +95,6 @@ pub unsafe trait Allocator: Any + Send + Sync {
         Err(Error::unsupported("this device's queues have no options"))
     }
 
-    /// Returns true if no work is queued or running in the device's context, not even another
-    /// library's. It never blocks, and disturbs no graph capture.
-    ///
-    /// The answer may be out of date at once, and may be false for a context that has only just become
-    /// idle. Use it to choose a good moment, never as proof that some work has ended.
-    ///
-    /// # Errors
-    ///
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the driver cannot tell.
-    fn is_idle(&self) -> Result<bool> {
-        Err(Error::unsupported("this driver does not report whether its context is idle"))
-    }
-
     /// Whether this device's queues can copy from `src` to `dst`. It calls no driver.
     ///
     /// The places may be of any device and any backend. It must not be [`Support::No`] between one

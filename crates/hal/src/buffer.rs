@@ -29,6 +29,9 @@ bitflags::bitflags! {
         /// It is an attachment whose device sees what the CPU writes, but may read stale data after
         /// another device has written the memory.
         const COHERENT_WITH_CPU_ONLY = 1 << 5;
+        /// Dropping it waits for all work on the device, and holds up every other thread's calls to the
+        /// driver meanwhile. memhal puts that off while the device is in use.
+        const STALLING_FREE = 1 << 6;
     }
 }
 

@@ -42,6 +42,6 @@ pub use error::{Error, ErrorKind, Result};
 pub use event::{Event, Timing};
 pub use info::{Capabilities, DeviceClass, DeviceInfo};
 pub use kind::Kind;
-pub use memcpy::{Memcpy, Place, Transfer};
+pub use memcpy::{Memcpy, Place};
 pub use queue_options::{Priority, QueueOptions};
 pub use shape::{Piece, Rows};

@@ -44,17 +44,6 @@ impl Place<'_> {
     }
 }
 
-/// One flat copy in a call to [`Memcpy::copy_many`].
-#[derive(Clone, Copy, Debug)]
-pub struct Transfer<'a> {
-    /// The first byte to write.
-    pub dst: Place<'a>,
-    /// The first byte to read.
-    pub src: Place<'a>,
-    /// The number of bytes, which is not zero.
-    pub size: usize,
-}
-
 /// An in-order queue of copies and fills: a CUDA or ACL stream, or an OpenCL command queue.
 ///
 /// Several threads may queue work at once. Dropping the queue may block, and loses no queued work.
@@ -164,22 +153,6 @@ pub unsafe trait Memcpy: Any + Send + Sync {
         _pieces: &[Piece],
     ) -> Result<()> {
         Err(Error::unsupported("this queue has no batched copy"))
-    }
-
-    /// Makes flat copies between any number of buffers in one go, in any order.
-    ///
-    /// [`copy_pieces`](Self::copy_pieces) is cheaper for copies that share their two buffers.
-    ///
-    /// # Errors
-    ///
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the driver has no batched copy for one of them. The
-    /// caller then makes them all one by one. Otherwise as for [`copy`](Self::copy).
-    ///
-    /// # Safety
-    ///
-    /// The [terms of use](Memcpy#terms-of-use).
-    unsafe fn copy_many(&self, _copies: &[Transfer<'_>]) -> Result<()> {
-        Err(Error::unsupported("this queue has no batched copy between several buffers"))
     }
 
     /// Migrates part of a managed buffer ahead of its use.

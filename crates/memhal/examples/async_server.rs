@@ -1,73 +1,133 @@
-//! An inference server that never blocks its async runtime. Two requests share one cache and one
-//! thread, and the first one's kernel cannot end until the second has been answered.
+//! An inference server on tokio with one thread, which it never blocks.
 //!
 //! ```sh
-//! cargo run -p memhal --example async_server
+//! cargo run --release -p memhal --features cuda --example async_server
 //! ```
 //!
-//! It runs on the host device. `load_weights` and `cache_swap` show the rest of such a server.
+//! Eight clients upload large payloads, while a scheduler swaps blocks of a paged cache out and in. It
+//! prints the upload rate beside that of blocking calls, and the longest that the runtime was held.
 
-use std::sync::mpsc;
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use futures_lite::future::{block_on, try_zip};
-use memhal::{Device, Kind, Mem, Stream};
+use memhal::{Access, Device, DeviceClass, Kind, Mem, Priority, Stream, StreamOptions};
+use tokio::task::{JoinSet, yield_now};
 
-const TOKENS: usize = 4096;
-/// How long the slow kernel holds out, so that a call that blocks ends in an error and not a hang.
-const PATIENCE: Duration = Duration::from_secs(60);
+const CLIENTS: usize = 8;
+const BLOCKS: usize = 256;
+/// Words in a block: 4 KiB.
+const BLOCK: usize = 1024;
 
-fn main() -> Result<()> {
-    let device = Device::open("host")?;
-    // Each request owns a block of the cache. Blocks are tracked apart, so neither waits for the other.
-    let mut cache = device.alloc::<u32>(2 * TOKENS, Kind::Device)?;
-    let mut quick = Session::new(cache.split_to(TOKENS)?)?;
-    let mut slow = Session::new(cache)?;
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    let device = Device::best()?;
+    let (size, requests) = match device.info().class {
+        DeviceClass::Discrete => (32 << 20, 32),
+        _ => (1 << 20, 4),
+    };
+    let payloads: Vec<Arc<[u8]>> =
+        (0..CLIENTS).map(|client| vec![client as u8; size].into()).collect();
+    let mut cache = PagedCache::new(&device)?;
+    // A device's first memory comes from its driver, which may block, so that is done before serving.
+    drop(payloads.iter().map(|payload| device.upload(payload)).collect::<Result<Vec<_>, _>>()?);
+    cache.step(0).await?;
 
-    let (answered, is_answered) = mpsc::channel();
-    slow.stream.launch(|launch| launch.call(move || _ = is_answered.recv_timeout(PATIENCE)))?;
+    let start = Instant::now();
+    for payload in payloads.iter().cycle().take(CLIENTS * requests) {
+        device.upload(payload)?;
+    }
+    let blocking = start.elapsed();
 
-    block_on(try_zip(slow.serve(1), async {
-        quick.serve(2).await?;
-        ensure!(answered.send(()).is_ok(), "the slow request blocked the runtime");
-        Ok(())
-    }))?;
-    println!("one thread answered a request while another waited for the device");
+    let is_serving = Arc::new(AtomicBool::new(true));
+    let watchdog = tokio::spawn(longest_stall(Arc::clone(&is_serving)));
+    let scheduler = tokio::spawn(cache.run(Arc::clone(&is_serving)));
+    let start = Instant::now();
+    let clients: JoinSet<_> =
+        payloads.into_iter().map(|payload| serve(device.clone(), payload, requests)).collect();
+    let answers = clients.join_all().await;
+    let served = start.elapsed();
+    is_serving.store(false, Relaxed);
+    let (steps, stall) = (scheduler.await??, watchdog.await?);
+    for answer in answers {
+        let (input, payload) = answer?;
+        ensure!(input.to_vec_async().await? == *payload, "a payload arrived wrongly");
+    }
+
+    let rate = (CLIENTS * requests * size) as f64 / served.as_secs_f64() / 1e9;
+    let share = blocking.div_duration_f64(served);
+    println!("{device}: uploaded {rate:.1} GB/s, {share:.2} times the blocking rate");
+    println!("swapped the cache {steps} times; the runtime was held for at most {stall:.2?}");
     Ok(())
 }
 
-/// All that a request needs, allocated before the runtime starts: a new slab can block.
-struct Session {
-    stream: Stream,
-    block: Mem<u32>,
-    /// A copy with a plain slice blocks. One with pinned memory is queued.
-    pinned: Mem<u32>,
+/// One client's requests. It returns the last input, and what that should hold.
+async fn serve(
+    device: Device,
+    payload: Arc<[u8]>,
+    requests: usize,
+) -> Result<(Mem<u8>, Arc<[u8]>)> {
+    for _ in 1..requests {
+        device.upload_async(Arc::clone(&payload)).await?;
+    }
+    Ok((device.upload_async(Arc::clone(&payload)).await?, payload))
 }
 
-impl Session {
-    fn new(block: Mem<u32>) -> Result<Self> {
-        let (stream, pinned) =
-            (block.device().stream()?, block.device().alloc(TOKENS, Kind::Pinned)?);
-        ensure!(stream.route(&block, &pinned)?.is_queued(), "copies would block");
-        Ok(Self { stream, block, pinned })
+/// The longest time between two turns of a task that is always ready.
+async fn longest_stall(is_serving: Arc<AtomicBool>) -> Duration {
+    let mut longest = Duration::ZERO;
+    while is_serving.load(Relaxed) {
+        let start = Instant::now();
+        yield_now().await;
+        longest = longest.max(start.elapsed());
+    }
+    longest
+}
+
+/// Each block is a `Mem` of its own, so the compiler sees that a swap and a kernel use different ones.
+struct PagedCache {
+    on_device: Vec<Mem<u32>>,
+    swapped: Vec<Mem<u32>>,
+    compute: Stream,
+    swaps: Stream,
+}
+
+impl PagedCache {
+    fn new(device: &Device) -> Result<Self> {
+        // Any call on these that would block is an error, on a laptop too.
+        let options = StreamOptions::new().never_block();
+        Ok(Self {
+            on_device: device.alloc(BLOCKS * BLOCK, Kind::Device)?.into_blocks(BLOCK)?,
+            swapped: device.alloc(BLOCKS / 2 * BLOCK, Kind::Pinned)?.into_blocks(BLOCK)?,
+            compute: device.stream_with(options)?,
+            swaps: device.stream_with(options.priority(Priority::High))?,
+        })
     }
 
-    async fn serve(&mut self, token: u32) -> Result<()> {
-        let Self { stream, block, pinned } = self;
-        pinned.write()?.fill(token);
-        stream.copy(&mut *block, &*pinned)?;
-        stream.launch(|launch| {
-            let tokens = launch.write(&mut *block)?.ptr()?;
-            // SAFETY: the host device's pointers are the CPU's, and the launch has granted them all.
-            launch
-                .call(move || (0..TOKENS).for_each(|at| unsafe { *tokens.as_ptr().add(at) *= 10 }))
-        })?;
-        stream.copy(&mut *pinned, &*block)?;
+    async fn run(mut self, is_serving: Arc<AtomicBool>) -> Result<u32> {
+        let mut steps = 0;
+        while is_serving.load(Relaxed) {
+            steps += 1;
+            self.step(steps).await?;
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        Ok(steps)
+    }
 
-        stream.record()?.await?;
-        // The work has ended, so the borrow does not wait.
-        ensure!(pinned.read()? == [token * 10; TOKENS], "the answer to {token} is wrong");
+    /// Writes tokens to one half of the cache, while the half that the last step wrote is swapped out.
+    async fn step(&mut self, step: u32) -> Result<()> {
+        let (mut active, mut idle) = self.on_device.split_at_mut(BLOCKS / 2);
+        if step % 2 == 1 {
+            std::mem::swap(&mut active, &mut idle);
+        }
+        let tokens = [step + 1; BLOCK];
+        self.compute.copy_batch(active.iter_mut().map(|block| (block, &tokens)))?;
+        self.swaps.copy_batch(self.swapped.iter_mut().zip(&*idle))?;
+        for block in &self.swapped {
+            block.ready(Access::Read).await?;
+            ensure!(block.read()? == [step; BLOCK], "a block was swapped wrongly");
+        }
         Ok(())
     }
 }

@@ -82,8 +82,8 @@ pub mod opencl;
 pub use api::assume_cores;
 pub use api::{
     AllocOptions, Arg, ArgMut, Attached, BackendInfo, BufferHandle, Device, DevicePtr,
-    DevicePtrMut, Event, EventFuture, Launch, Mem, Refused, Stream, Untracked, View, ViewMut,
-    backends, set_copy_threads,
+    DevicePtrMut, Event, EventFuture, Launch, Mem, Refused, Stream, StreamOptions, TransferStats,
+    Untracked, View, ViewMut, backends, set_copy_threads,
 };
 #[doc(no_inline)]
 pub use bytemuck::Pod;
@@ -91,7 +91,7 @@ pub use bytemuck::Pod;
 pub use hal;
 pub use hal::{
     Access, Advice, Capabilities, DeviceClass, DeviceInfo, Error, ErrorKind, Kind, Location,
-    Native, Piece, Result, Rows,
+    Native, Piece, Priority, Result, Rows,
 };
 pub use image::{
     ColorModel, Image, ImageFormat, ImageLayout, ImageView, ImageViewMut, Plane, PlaneLayout, Rect,

@@ -19,7 +19,7 @@ struct Gauge<'a> {
     name: &'static str,
     /// Only the differences between readings mean anything.
     used: &'a dyn Fn() -> Option<i128>,
-    /// A round is clean if the figure grows by less than this many bytes.
+    /// A round is clean if the figure exceeds its highest so far by less than this many bytes.
     tolerance: usize,
     /// How many clean rounds clear the cycle, and how many others convict it.
     clean_rounds: usize,
@@ -31,10 +31,12 @@ impl Gauge<'_> {
         let name = self.name;
         let read = || (self.used)().ok_or_else(|| Stop::fail(format_args!("{name} went missing")));
         let (mut clean, mut costly) = (0, 0);
+        let mut highest = read()?;
         while clean < self.clean_rounds {
-            let before = read()?;
             cycle()?;
-            let cost = read()? - before;
+            // A driver that frees on a thread of its own makes the figure go up and down.
+            let cost = read()? - highest;
+            highest += cost.max(0);
             if cost < self.tolerance as i128 {
                 clean += 1;
             } else {

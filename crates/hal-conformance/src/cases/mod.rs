@@ -14,6 +14,7 @@ macro_rules! cases {
     };
 }
 
+mod asynchronous;
 mod attach;
 mod bad_input;
 mod basics;
@@ -34,6 +35,7 @@ mod pairs;
 mod parts;
 mod pool;
 mod raw;
+mod uploads;
 mod zero_copy;
 mod zeroing;
 
@@ -56,6 +58,8 @@ const GROUPS: &[(&str, &[(&str, OneDevice)])] = &[
     ("zero_copy", zero_copy::CASES),
     ("order", order::CASES),
     ("overlap", overlap::CASES),
+    ("uploads", uploads::CASES),
+    ("async", asynchronous::CASES),
     ("lifetime", lifetime::CASES),
     ("pool", pool::CASES),
     ("bad_input", bad_input::CASES),

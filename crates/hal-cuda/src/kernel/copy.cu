@@ -35,6 +35,11 @@ struct Pieces {
     Segment segments[340];
 };
 
+// Each entry is a segment, padded to 16 bytes so that one load fetches it.
+struct List {
+    u64 dst, src, entries;
+};
+
 // Each row is shared by `1 << lane_bits` threads of a block.
 struct Rows {
     u64 dst, src, dst_pitch, src_pitch, height;
@@ -103,13 +108,23 @@ INLINE void copy_run(u64 dst, u64 src, u32 size, u32 grain, Lane lane) {
     }
 }
 
-// One block for each segment.
-KERNEL memhal_copy_pieces(const Pieces pieces) {
-    const Segment &segment = pieces.segments[BLOCK];
-    u64 dst = pieces.dst + ((u64)segment.dst_high << 32 | segment.dst_low);
-    u64 src = pieces.src + ((u64)segment.src_high << 32 | segment.src_low);
+INLINE void copy_segment(u64 dst, u64 src, Segment segment) {
+    dst += (u64)segment.dst_high << 32 | segment.dst_low;
+    src += (u64)segment.src_high << 32 | segment.src_low;
     u32 size = segment.last_byte + 1;
     copy_run(dst, src, size, dst | src | size, Lane{THREAD, THREADS});
+}
+
+// One block for each segment.
+KERNEL memhal_copy_pieces(const Pieces pieces) {
+    copy_segment(pieces.dst, pieces.src, pieces.segments[BLOCK]);
+}
+
+// The same, with the segments in memory.
+KERNEL memhal_copy_list(const List list) {
+    u128 entry = *(const GLOBAL u128 *)(list.entries + BLOCK * sizeof(u128));
+    u64 low = entry[0], high = entry[1];
+    copy_segment(list.dst, list.src, Segment{(u32)low, (u32)(low >> 32), (u8)high, (u8)(high >> 8), (u16)(high >> 16)});
 }
 
 KERNEL memhal_copy_rows(const Rows rows) {

@@ -8,6 +8,7 @@ static thread_local unsigned THREAD, THREADS, BLOCK, BLOCKS;
 
 #define KERNEL static void
 #define INLINE static inline
+#define GLOBAL
 
 template <typename T> T load(unsigned long long address) {
     T value;
@@ -29,4 +30,5 @@ template <typename T> void store(unsigned long long address, T value) {
     }
 
 EMULATE(pieces, Pieces)
+EMULATE(list, List)
 EMULATE(rows, Rows)

@@ -1,9 +1,11 @@
 //! The copy kernel, whose source is `copy.cu`.
 //!
-//! A batch's list travels in the launches' parameters, which the driver copies before it returns.
-//! So there is no descriptor memory to share between threads, to wait for behind a stalled stream,
-//! or to keep alive for a captured graph.
+//! A short batch's list travels in its launch's parameter, which the driver copies before it returns.
+//! A long one would take many such launches, and on a busy card each of them waits for a whole kernel of
+//! the application's. So its list goes into pinned memory, for one launch, unless none is free or a graph
+//! would have to keep it.
 
+mod lists;
 mod plan;
 #[cfg(test)]
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
@@ -16,8 +18,9 @@ use std::sync::Arc;
 use cudarc::driver::sys::{CUdeviceptr, CUfunc_st, CUmod_st};
 use hal::{Piece, Result, Rows};
 
-use self::plan::Launch;
+use self::lists::Lists;
 pub(crate) use self::plan::can_address;
+use self::plan::{Launch, ListParameter};
 use crate::abi::Handle;
 use crate::context::Context;
 use crate::stream::BoundStream;
@@ -38,12 +41,14 @@ impl Drop for Module {
 
 pub(crate) struct CopyKernel {
     pieces: Handle<CUfunc_st>,
+    list: Handle<CUfunc_st>,
     rows: Handle<CUfunc_st>,
+    lists: Option<Lists>,
     _module: Module,
 }
 
 impl CopyKernel {
-    /// Loads the module and both functions now. Lazy loading could make the first launch wait for
+    /// Loads the module and its functions now. Lazy loading could make the first launch wait for
     /// running kernels.
     pub(crate) fn load(context: &Arc<Context>) -> Result<Self> {
         let driver = context.enter()?;
@@ -58,8 +63,13 @@ impl CopyKernel {
                 unsafe { driver.cuModuleGetFunction(&mut function, handle, name.as_ptr()) };
             status.check().map(|()| Handle(function))
         };
-        let (pieces, rows) = (function(c"memhal_copy_pieces")?, function(c"memhal_copy_rows")?);
-        Ok(Self { pieces, rows, _module })
+        Ok(Self {
+            pieces: function(c"memhal_copy_pieces")?,
+            list: function(c"memhal_copy_list")?,
+            rows: function(c"memhal_copy_rows")?,
+            lists: Lists::allocate(context).ok(),
+            _module,
+        })
     }
 }
 
@@ -88,12 +98,24 @@ impl KernelCopy<'_> {
     pub(crate) unsafe fn copy_pieces(
         self,
         stream: BoundStream<'_>,
-        pieces: impl Iterator<Item = Piece>,
+        pieces: impl Iterator<Item = Piece> + Clone,
     ) -> Result<()> {
-        // SAFETY: the plan covers just the caller's pieces, with this function's parameters.
-        plan::pieces(self.dst, self.src, pieces, |launch| unsafe {
-            run(stream, &self.kernel.pieces, launch)
-        })
+        let Self { kernel, dst, src } = self;
+        let mut segments = plan::segments(pieces);
+        // SAFETY: each plan covers just the caller's pieces, with its own function's parameter.
+        unsafe {
+            while let Some(lists) = &kernel.lists
+                && segments.clone().nth(plan::SEGMENTS).is_some()
+                && !stream.is_capturing()?
+                && let Some(launched) = lists.with_free(stream, |list, entries| {
+                    let parameter = &ListParameter { dst, src, entries };
+                    plan::list(parameter, list, &mut segments, |it| run(stream, &kernel.list, it))
+                })
+            {
+                launched?;
+            }
+            plan::pieces(dst, src, segments, |launch| run(stream, &kernel.pieces, launch))
+        }
     }
 }
 

@@ -9,7 +9,8 @@ pub(super) const MAX_ROW: usize = 1 << 14;
 /// Shorter runs are copied in units of their alignment; others in vectors, whatever it is.
 const SHORT_RUN: usize = 128;
 const VECTOR: usize = 16;
-const SEGMENTS: usize = 340;
+/// The segments in one launch's parameter.
+pub(super) const SEGMENTS: usize = 340;
 const OFFSET_BITS: u32 = 40;
 const WARP: usize = 32;
 const THREADS: usize = 256;
@@ -23,7 +24,7 @@ pub(super) struct Launch<'a, P> {
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-struct Segment {
+pub(super) struct Segment {
     dst_low: u32,
     src_low: u32,
     dst_high: u8,
@@ -39,6 +40,18 @@ pub(super) struct PiecesParameter {
 }
 
 const _: () = assert!(size_of::<PiecesParameter>() == 4096);
+
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(16))]
+pub(super) struct ListEntry(Segment);
+
+#[repr(C)]
+pub(super) struct ListParameter {
+    pub(super) dst: u64,
+    pub(super) src: u64,
+    /// Where the kernel finds the entries.
+    pub(super) entries: u64,
+}
 
 #[repr(C)]
 pub(super) struct RowsParameter {
@@ -56,40 +69,64 @@ pub(crate) fn can_address(size: usize) -> bool {
     size as u64 >> OFFSET_BITS == 0
 }
 
-pub(super) fn pieces(
-    dst: u64,
-    src: u64,
-    pieces: impl Iterator<Item = Piece>,
-    mut launch: impl FnMut(Launch<'_, PiecesParameter>) -> Result<()>,
-) -> Result<()> {
-    let mut flush = |parameter: &PiecesParameter, count: usize, longest: usize| {
-        let most = if longest > MAX_ROW { 2 * THREADS } else { THREADS };
-        let threads = longest.div_ceil(VECTOR).next_power_of_two().clamp(WARP, most);
-        launch(Launch { blocks: count as u32, threads: threads as u32, parameter })
-    };
-    let mut parameter = PiecesParameter { dst, src, segments: [Segment::default(); SEGMENTS] };
-    let (mut count, mut longest) = (0, 0);
-    for piece in pieces {
-        for done in (0..piece.len).step_by(MAX_SEGMENT) {
+/// Cuts pieces into what one block copies.
+pub(super) fn segments(
+    pieces: impl Iterator<Item = Piece> + Clone,
+) -> impl Iterator<Item = Segment> + Clone {
+    pieces.flat_map(|piece| {
+        (0..piece.len).step_by(MAX_SEGMENT).map(move |done| {
             let (dst, src) = ((piece.dst + done) as u64, (piece.src + done) as u64);
-            let size = MAX_SEGMENT.min(piece.len - done);
-            parameter.segments[count] = Segment {
+            Segment {
                 dst_low: dst as u32,
                 src_low: src as u32,
                 dst_high: (dst >> 32) as u8,
                 src_high: (src >> 32) as u8,
-                last_byte: (size - 1) as u16,
-            };
-            count += 1;
-            longest = longest.max(size);
-            if count == SEGMENTS {
-                flush(&parameter, count, longest)?;
-                count = 0;
-                longest = 0;
+                last_byte: (MAX_SEGMENT.min(piece.len - done) - 1) as u16,
             }
+        })
+    })
+}
+
+/// Moves as many segments into `slots` as fit. Returns the blocks and threads that copy them.
+fn fill<'a>(
+    slots: impl Iterator<Item = &'a mut Segment>,
+    segments: &mut impl Iterator<Item = Segment>,
+) -> (u32, u32) {
+    let (mut blocks, mut longest) = (0, 0);
+    for (slot, segment) in slots.zip(segments) {
+        *slot = segment;
+        blocks += 1;
+        longest = longest.max(usize::from(segment.last_byte) + 1);
+    }
+    let most = if longest > MAX_ROW { 2 * THREADS } else { THREADS };
+    (blocks, longest.div_ceil(VECTOR).next_power_of_two().clamp(WARP, most) as u32)
+}
+
+/// Launches all the segments, with their list in each launch's parameter.
+pub(super) fn pieces(
+    dst: u64,
+    src: u64,
+    mut segments: impl Iterator<Item = Segment>,
+    mut launch: impl FnMut(Launch<'_, PiecesParameter>) -> Result<()>,
+) -> Result<()> {
+    let mut parameter = PiecesParameter { dst, src, segments: [Segment::default(); SEGMENTS] };
+    loop {
+        match fill(parameter.segments.iter_mut(), &mut segments) {
+            (0, _) => return Ok(()),
+            (blocks, threads) => launch(Launch { blocks, threads, parameter: &parameter })?,
         }
     }
-    if count > 0 { flush(&parameter, count, longest) } else { Ok(()) }
+}
+
+/// Launches as many segments as `entries` hold, which the parameter names. There is at least one.
+pub(super) fn list(
+    parameter: &ListParameter,
+    entries: &mut [ListEntry],
+    segments: &mut impl Iterator<Item = Segment>,
+    launch: impl FnOnce(Launch<'_, ListParameter>) -> Result<()>,
+) -> Result<()> {
+    let (blocks, threads) = fill(entries.iter_mut().map(|entry| &mut entry.0), segments);
+    launch(Launch { blocks, threads, parameter })
 }
 
 /// `rows` are no wider than [`MAX_ROW`].

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use hal::{Piece, Result, Rows};
 use libloading::Library;
 
-use super::plan::{self, Launch};
+use super::plan::{self, Launch, ListEntry, ListParameter};
 
 const DST: u64 = 1 << 44;
 const SRC: u64 = 1 << 45;
@@ -107,7 +107,15 @@ impl Memory {
 
 fn assert_copies_pieces(pieces: Vec<Piece>) {
     let mut memory = Memory::new(pieces.clone());
-    plan::pieces(DST, SRC, pieces.into_iter(), |launch| memory.run("pieces", launch)).unwrap();
+    let mut segments = plan::segments(pieces.iter().copied());
+    plan::pieces(DST, SRC, segments.clone(), |launch| memory.run("pieces", launch)).unwrap();
+    memory.assert_copied();
+
+    let mut memory = Memory::new(pieces.clone());
+    let mut list = vec![ListEntry::default(); 1024];
+    let entries = list.as_mut_ptr().expose_provenance() as u64;
+    let parameter = &ListParameter { dst: DST, src: SRC, entries };
+    plan::list(parameter, &mut list, &mut segments, |launch| memory.run("list", launch)).unwrap();
     memory.assert_copied();
 }
 

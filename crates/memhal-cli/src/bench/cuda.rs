@@ -9,11 +9,10 @@ use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr, result, sys}
 use memhal::{AllocOptions, Device, Kind};
 
 use super::arena::{self, Rotation};
+use super::cuda_kernels::Kernels;
 use super::race::{Bench, Case, Contender};
 use super::transfers::Baseline;
-use super::{MIB, cuda_shapes};
-
-const GIB: usize = 1 << 30;
+use super::{GIB, MIB, cuda_shapes, cuda_stalls, cuda_streams};
 
 pub(super) struct Cudarc {
     buffer: CudaSlice<u8>,
@@ -57,7 +56,7 @@ impl Cudarc {
             let (ours, theirs) = (device.upload(&data)?, self.stream.clone_htod(&data)?);
             let mut pinned = device.alloc(size, Kind::Pinned)?;
             let case = Case::new(NAME, device, size, &["cudarc clone_dtoh"]);
-            bench.race(Case { has_ceiling: true, ..case }, |contender| {
+            bench.race(Case { has_ceiling: true, has_cpu_cost: true, ..case }, |contender| {
                 match contender {
                     Contender::Memhal => drop(black_box(ours.to_vec()?)),
                     Contender::Ceiling => pinned.copy_from(&ours)?,
@@ -157,7 +156,10 @@ impl Baseline for Cudarc {
         self.new_vectors(bench, device)?;
         self.pinned_copies(bench, device)?;
         pinned_allocation(bench, device)?;
-        cuda_shapes::rows(bench, device, self.stream.cu_stream())
+        cuda_shapes::rows(bench, device, self.stream.cu_stream())?;
+        let kernels = Kernels::load(self.stream.context())?;
+        cuda_streams::rows(bench, device, &self.stream, &kernels)?;
+        cuda_stalls::rows(bench, device, &self.stream, &kernels)
     }
 
     fn calls(&self) -> [&'static str; 2] {

@@ -7,9 +7,7 @@ use cudarc::driver::{result, sys};
 use memhal::{Device, Kind, Mem, Piece, Rows};
 
 use super::race::{Bench, Case, Contender};
-use super::{MIB, arena};
-
-const KIB: usize = 1 << 10;
+use super::{KIB, MIB, arena};
 
 /// `cuMemcpyBatchAsync` as CUDA 13 has it. cudarc would panic on a driver that lacks it.
 type BatchCall = unsafe extern "C" fn(
@@ -31,6 +29,61 @@ struct BatchAttributes {
 
 const IN_STREAM_ORDER: BatchAttributes =
     BatchAttributes { source_order: 1, hints_and_flags: [0; 5] };
+
+/// Pieces of one length, as the driver takes them.
+pub(super) struct DriverBatch {
+    dsts: Vec<u64>,
+    srcs: Vec<u64>,
+    sizes: Vec<usize>,
+    call: Option<BatchCall>,
+}
+
+impl DriverBatch {
+    pub(super) fn new(dst: u64, src: u64, pieces: &[Piece]) -> Self {
+        let addresses = |piece: &Piece| (dst + piece.dst as u64, src + piece.src as u64, piece.len);
+        let (dsts, srcs, sizes) = pieces.iter().map(addresses).collect();
+        // SAFETY: the symbol's version fixes its signature, and cudarc keeps the driver loaded.
+        let call = unsafe { sys::culib().get::<BatchCall>(b"cuMemcpyBatchAsync_v2\0") };
+        Self { dsts, srcs, sizes, call: call.ok().map(|call| *call) }
+    }
+
+    /// The baselines that this driver has.
+    pub(super) fn calls(&self) -> &'static [&'static str] {
+        &["a loop of cuMemcpyAsync", "cuMemcpyBatchAsync"][..1 + usize::from(self.call.is_some())]
+    }
+
+    /// Copies by the baseline with this index, and waits.
+    ///
+    /// # Safety
+    ///
+    /// The pieces lie in buffers that nothing else uses.
+    pub(super) unsafe fn copy(&self, baseline: usize, stream: sys::CUstream) -> Result<()> {
+        let Self { dsts, srcs, sizes, call } = self;
+        // SAFETY: the caller's terms, and the copies are waited for.
+        unsafe {
+            if let (1, Some(call)) = (baseline, call) {
+                let (dsts, srcs, count) = (dsts.as_ptr(), srcs.as_ptr(), sizes.len());
+                let code = call(dsts, srcs, sizes.as_ptr(), count, &IN_STREAM_ORDER, &0, 1, stream);
+                ensure!(code == 0, "cuMemcpyBatchAsync returned {code}");
+            } else {
+                for ((&dst, &src), &size) in dsts.iter().zip(srcs).zip(sizes) {
+                    sys::cuMemcpyAsync(dst, src, size, stream).result()?;
+                }
+            }
+            Ok(result::stream::synchronize(stream)?)
+        }
+    }
+}
+
+/// `count` pieces that are scattered, in random order, over twice their size on both sides.
+pub(super) fn scattered(count: usize, len: usize) -> Vec<Piece> {
+    let starts = || {
+        let mut starts: Vec<_> = (0..count).map(|slot| 2 * slot * len).collect();
+        fastrand::shuffle(&mut starts);
+        starts
+    };
+    starts().into_iter().zip(starts()).map(|(dst, src)| Piece { dst, src, len }).collect()
+}
 
 /// A row's name, the kinds of its destination and source, and the length of each piece or row.
 type Shapes = [(&'static str, Kind, Kind, &'static [usize])];
@@ -75,16 +128,16 @@ pub(super) fn rows(bench: &mut Bench, device: &Device, stream: sys::CUstream) ->
 }
 
 /// A zeroed destination and a random source.
-struct Ends<'a> {
+pub(super) struct Ends<'a> {
     name: &'static str,
     device: &'a Device,
-    dst: Mem<u8>,
-    src: Mem<u8>,
+    pub(super) dst: Mem<u8>,
+    pub(super) src: Mem<u8>,
     data: Vec<u8>,
 }
 
 impl<'a> Ends<'a> {
-    fn new(
+    pub(super) fn new(
         name: &'static str,
         device: &'a Device,
         dst: Kind,
@@ -98,7 +151,7 @@ impl<'a> Ends<'a> {
     }
 
     /// The addresses of the destination and the source, as the driver takes them.
-    fn addresses(&self) -> Result<(u64, u64)> {
+    pub(super) fn addresses(&self) -> Result<(u64, u64)> {
         let address = |mem: &Mem<u8>| match mem.kind() {
             Kind::Device => mem.device_ptr().map(|ptr| ptr.address()),
             _ => mem.host_ptr().map(|ptr| ptr.as_ptr().expose_provenance() as u64),
@@ -111,7 +164,7 @@ impl<'a> Ends<'a> {
     }
 
     /// Checks a destination that has had only these pieces since it was zeroed.
-    fn check(&self, pieces: impl Iterator<Item = Piece>) -> Result<()> {
+    pub(super) fn check(&self, pieces: impl Iterator<Item = Piece>) -> Result<()> {
         let mut expected = vec![0; self.data.len()];
         pieces.for_each(|piece| {
             expected[piece.dst_range()].copy_from_slice(&self.data[piece.src_range()])
@@ -128,58 +181,15 @@ fn batch(
     count: usize,
     len: usize,
 ) -> Result<()> {
-    let scattered = || {
-        let mut starts: Vec<_> = (0..count).map(|slot| 2 * slot * len).collect();
-        fastrand::shuffle(&mut starts);
-        starts
-    };
-    let pieces: Vec<_> = scattered()
-        .into_iter()
-        .zip(scattered())
-        .map(|(dst, src)| Piece { dst, src, len })
-        .collect();
+    let pieces = scattered(count, len);
     let (dst, src) = ends.addresses()?;
-    let (dsts, srcs): (Vec<_>, Vec<_>) =
-        pieces.iter().map(|piece| (dst + piece.dst as u64, src + piece.src as u64)).unzip();
-    let sizes = vec![len; count];
-    // SAFETY: the symbol's version fixes its signature, and cudarc keeps the driver loaded.
-    let batch_call = unsafe { sys::culib().get::<BatchCall>(b"cuMemcpyBatchAsync_v2\0") }.ok();
-    let calls = ["a loop of cuMemcpyAsync", "cuMemcpyBatchAsync"];
+    let driver = DriverBatch::new(dst, src, &pieces);
     let shape = ends.describe(&format!("{count} pieces of {len} B"));
-    let case = Case::new(
-        ends.name,
-        ends.device,
-        count * len,
-        &calls[..1 + usize::from(batch_call.is_some())],
-    );
-    bench.race(Case { shape: Some(&shape), ..case }, |contender| {
-        // SAFETY: the pieces lie in the two buffers, which are idle, and the copies are waited for.
-        unsafe {
-            match (contender, &batch_call) {
-                (Contender::Memhal, _) => {
-                    return Ok(ends.dst.copy_pieces_from(&ends.src, &pieces)?);
-                }
-                (Contender::Baseline(1), Some(call)) => {
-                    let code = call(
-                        dsts.as_ptr(),
-                        srcs.as_ptr(),
-                        sizes.as_ptr(),
-                        count,
-                        &IN_STREAM_ORDER,
-                        &0,
-                        1,
-                        stream,
-                    );
-                    ensure!(code == 0, "cuMemcpyBatchAsync returned {code}");
-                }
-                _ => {
-                    for (&dst, &src) in dsts.iter().zip(&srcs) {
-                        sys::cuMemcpyAsync(dst, src, len, stream).result()?;
-                    }
-                }
-            }
-            Ok(result::stream::synchronize(stream)?)
-        }
+    let case = Case::new(ends.name, ends.device, count * len, driver.calls());
+    bench.race(Case { shape: Some(&shape), ..case }, |contender| match contender {
+        // SAFETY: the pieces lie in the two buffers, which are idle.
+        Contender::Baseline(index) => unsafe { driver.copy(index, stream) },
+        _ => Ok(ends.dst.copy_pieces_from(&ends.src, &pieces)?),
     })?;
     ends.dst.fill(0)?;
     ends.dst.copy_pieces_from(&ends.src, &pieces)?;

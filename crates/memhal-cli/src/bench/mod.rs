@@ -3,19 +3,28 @@
 mod arena;
 #[cfg(feature = "ascend")]
 mod ascend;
+mod condition;
 #[cfg(feature = "cuda")]
 mod cuda;
+#[cfg(feature = "cuda")]
+mod cuda_kernels;
 #[cfg(feature = "cuda")]
 mod cuda_pool;
 #[cfg(feature = "cuda")]
 mod cuda_shapes;
+#[cfg(feature = "cuda")]
+mod cuda_stalls;
+#[cfg(feature = "cuda")]
+mod cuda_streams;
 mod host;
+mod load;
 #[cfg(feature = "opencl")]
 mod opencl;
 mod plot;
 mod pool;
 mod race;
 mod report;
+mod samples;
 mod transfers;
 
 use std::path::PathBuf;
@@ -27,7 +36,9 @@ use self::pool::Script;
 use self::race::Bench;
 use self::transfers::Baseline;
 
+const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
+const GIB: usize = 1 << 30;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -110,6 +121,7 @@ fn measure(
     }
     let mut baseline = baseline(device)?;
     transfers::ordinary(bench, device, &mut *baseline)?;
+    load::rows(bench, device, &mut *baseline)?;
     baseline.own_rows(bench, device)?;
     pool::rows(bench, device, scripts)?;
     Ok(Some(baseline))

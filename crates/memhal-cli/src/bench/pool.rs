@@ -193,7 +193,8 @@ fn threads(bench: &mut Bench, device: &Device) -> Result<()> {
             let threads: Vec<_> = streams.iter().map(start).collect();
             threads.into_iter().try_for_each(|it| it.join().map_err(|_| anyhow!("it panicked"))?)
         })
-    })
+    })?;
+    Ok(())
 }
 
 /// `alloc-crowded`: blocks of changing sizes come and go among many live ones, and among few.
@@ -207,7 +208,8 @@ fn crowded(bench: &mut Bench, device: &Device) -> Result<()> {
     let case = Case::new(NAME, device, Crowd::LARGEST, &["memhal among 1,000"]);
     bench.race(Case { shape: Some("among 1,000,000 live blocks"), ..case }, |contender| {
         if contender == Contender::Memhal { many.churn() } else { few.churn() }
-    })
+    })?;
+    Ok(())
 }
 
 /// Live blocks, with a hole after every fourth.

@@ -7,10 +7,10 @@ use indicatif::ProgressBar;
 use memhal::Device;
 
 use super::report::Row;
+use super::samples::{self, Samples};
 use crate::output;
 
-/// A row is sampled for about this long, within these counts.
-const BUDGET: Duration = Duration::from_millis(150);
+/// A row has at least and at most so many samples.
 const SAMPLES: (usize, usize) = (5, 201);
 /// Work that is quicker than this is repeated within each sample, to dwarf the clock's own cost.
 const SHORTEST_SAMPLE: Duration = Duration::from_micros(20);
@@ -36,6 +36,12 @@ pub(super) struct Case<'a> {
     /// All are timed, and the fastest is reported.
     pub(super) baselines: &'a [&'a str],
     pub(super) has_ceiling: bool,
+    /// Whether to measure processor time too, which means nothing beside other busy threads.
+    pub(super) has_cpu_cost: bool,
+    /// The idle time after each run, which is not counted.
+    pub(super) pause: Duration,
+    /// About how long to sample for.
+    pub(super) budget: Duration,
 }
 
 impl<'a> Case<'a> {
@@ -45,7 +51,17 @@ impl<'a> Case<'a> {
         bytes: usize,
         baselines: &'a [&'a str],
     ) -> Self {
-        Self { name, device, bytes, shape: None, baselines, has_ceiling: false }
+        Self {
+            name,
+            device,
+            bytes,
+            shape: None,
+            baselines,
+            has_ceiling: false,
+            has_cpu_cost: false,
+            pause: Duration::ZERO,
+            budget: Duration::from_millis(150),
+        }
     }
 }
 
@@ -92,32 +108,50 @@ impl Bench {
         &mut self,
         case: Case<'_>,
         mut work: impl FnMut(Contender) -> Result<()>,
-    ) -> Result<()> {
+    ) -> Result<&mut Row> {
         let title = format!("{} {} {}", case.device, case.name, output::size(case.bytes));
         self.progress.set_message(format!("{} rows done; {title}", self.rows.len()));
         self.progress.tick();
         let baselines = (0..case.baselines.len()).map(Contender::Baseline);
         let mut contenders: Vec<_> = [Contender::Memhal].into_iter().chain(baselines).collect();
         contenders.extend(case.has_ceiling.then_some(Contender::Ceiling));
-        let seconds = medians(&contenders, &mut work).context(title)?;
+        let samples = take_turns(case, &contenders, &mut work).context(title)?;
 
-        let timed = case.baselines.iter().zip(&seconds[1..]);
-        let (baseline, &baseline_seconds) =
-            timed.min_by(|a, b| a.1.total_cmp(b.1)).context("a row needs a baseline")?;
-        let ceiling_seconds = seconds.last().copied().filter(|_| case.has_ceiling);
+        let best = (0..case.baselines.len())
+            .min_by(|&a, &b| samples[1 + a].median().total_cmp(&samples[1 + b].median()))
+            .context("a row needs a baseline")?;
+        let row = self.add(
+            Case { baselines: &case.baselines[best..], ..case },
+            &samples[0],
+            &samples[1 + best],
+        );
+        row.ceiling_seconds = samples.last().filter(|_| case.has_ceiling).map(Samples::median);
+        row.share_of_ceiling = row.ceiling_seconds.map(|ceiling| ceiling / row.seconds);
+        if case.has_cpu_cost {
+            let mut cost = |contender| samples::core_seconds(case.pause, || work(contender));
+            row.core_seconds = Some(cost(Contender::Memhal)?);
+            row.baseline_core_seconds = Some(cost(Contender::Baseline(best))?);
+        }
+        Ok(row)
+    }
+
+    /// Adds a row that was timed in its own way, beside the first of the case's baselines.
+    pub(super) fn add(&mut self, case: Case<'_>, ours: &Samples, theirs: &Samples) -> &mut Row {
+        let index = self.rows.len();
         self.rows.push(Row {
             name: case.name.to_owned(),
             device: case.device.to_string(),
             bytes: case.bytes,
             shape: case.shape.map(str::to_owned),
-            seconds: seconds[0],
-            baseline: (*baseline).to_owned(),
-            baseline_seconds,
-            speedup: baseline_seconds / seconds[0],
-            ceiling_seconds,
-            share_of_ceiling: ceiling_seconds.map(|ceiling| ceiling / seconds[0]),
+            seconds: ours.median(),
+            p99_seconds: ours.percentile(99),
+            baseline: case.baselines[0].to_owned(),
+            baseline_seconds: theirs.median(),
+            baseline_p99_seconds: theirs.percentile(99),
+            speedup: theirs.median() / ours.median(),
+            ..Row::default()
         });
-        Ok(())
+        &mut self.rows[index]
     }
 
     pub(super) fn finish(self) -> Vec<Row> {
@@ -126,36 +160,30 @@ impl Bench {
     }
 }
 
-/// The seconds that each contender takes for one run.
-fn medians(
+fn take_turns(
+    case: Case<'_>,
     contenders: &[Contender],
     work: &mut impl FnMut(Contender) -> Result<()>,
-) -> Result<Vec<f64>> {
-    let mut sample = |contender, runs: u32| -> Result<Duration> {
-        let start = Instant::now();
-        (0..runs).try_for_each(|_| work(contender))?;
-        Ok(start.elapsed())
-    };
-    let mut quickest = Duration::MAX;
+) -> Result<Vec<Samples>> {
+    let mut warm_up = Samples::default();
     for &contender in contenders.iter().chain(contenders) {
-        quickest = quickest.min(sample(contender, 1)?);
+        warm_up.take(1, || work(contender))?;
     }
-    let runs = SHORTEST_SAMPLE.div_duration_f64(quickest).clamp(1.0, 1000.0) as u32;
-    let mut samples = vec![Vec::new(); contenders.len()];
+    let runs = (SHORTEST_SAMPLE.as_secs_f64() / warm_up.percentile(0)).clamp(1.0, 1000.0) as u32;
+    let mut samples = vec![Samples::default(); contenders.len()];
     let start = Instant::now();
     for round in 0..SAMPLES.1 {
-        if round >= SAMPLES.0 && start.elapsed() > BUDGET {
+        if round >= SAMPLES.0 && start.elapsed() > case.budget {
             break;
         }
         for (times, &contender) in samples.iter_mut().zip(contenders) {
-            times.push(sample(contender, runs)?);
+            times.take(runs, || work(contender))?;
+            if !case.pause.is_zero() {
+                std::thread::sleep(case.pause);
+            }
         }
     }
-    let median = |mut times: Vec<Duration>| {
-        times.sort_unstable();
-        times[times.len() / 2].as_secs_f64() / f64::from(runs)
-    };
-    Ok(samples.into_iter().map(median).collect())
+    Ok(samples)
 }
 
 #[cfg(test)]
@@ -170,7 +198,7 @@ mod tests {
             anyhow::ensure!(contender == Contender::Memhal, "wrong bytes");
             Ok(())
         });
-        assert!(format!("{:#}", raced.unwrap_err()).contains("wrong bytes"));
+        assert!(format!("{:#}", raced.err().unwrap()).contains("wrong bytes"));
         assert!(bench.finish().is_empty());
     }
 }

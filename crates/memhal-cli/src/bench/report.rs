@@ -5,10 +5,14 @@ use memhal::Device;
 use serde::Serialize;
 use serde_json::json;
 
+use super::GIB;
 use crate::{info, output};
 
+/// The rows whose size is not that of a copy, by the start of their names.
+const NOT_COPIES: [&str; 4] = ["alloc-", "drop-", "grow", "share-"];
+
 /// One measurement. Its fields are the keys of the JSON.
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub(super) struct Row {
     pub(super) name: String,
     pub(super) device: String,
@@ -21,6 +25,13 @@ pub(super) struct Row {
     pub(super) speedup: f64,
     pub(super) ceiling_seconds: Option<f64>,
     pub(super) share_of_ceiling: Option<f64>,
+    pub(super) p99_seconds: f64,
+    pub(super) baseline_p99_seconds: f64,
+    /// The processor time of all threads, for one run.
+    pub(super) core_seconds: Option<f64>,
+    pub(super) baseline_core_seconds: Option<f64>,
+    /// What else was measured, in words.
+    pub(super) note: Option<String>,
 }
 
 impl Row {
@@ -47,27 +58,49 @@ pub(super) fn table(devices: &[Device], rows: &[Row]) -> Result<()> {
             continue;
         }
         output::line(format_args!("{id}: {}, with {} cores", device.info().name, cores()))?;
-        let line = |cells: [&str; 9]| {
-            let [name, size, time, rate, their_time, speedup, ceiling, baseline, shape] = cells;
-            let figures =
-                format!("{size:>10}{time:>10}{rate:>8}{their_time:>10}{speedup:>9}{ceiling:>9}");
-            output::line(format!("{name:<20}{figures}  {baseline}  {shape}").trim_end())
+        let line = |cells: [&str; 11]| {
+            let [name, size, time, p99, rate, theirs, speedup, ceiling, cpu, baseline, remarks] =
+                cells;
+            let figures = format!(
+                "{size:>10}{time:>10}{p99:>10}{rate:>8}{theirs:>10}{speedup:>9}{ceiling:>9}{cpu:>16}"
+            );
+            output::line(format!("{name:<20}{figures}  {baseline}  {remarks}").trim_end())
         };
-        line(["row", "size", "memhal", "GB/s", "baseline", "speedup", "ceiling", "beside", ""])?;
+        line([
+            "row",
+            "size",
+            "memhal",
+            "p99",
+            "GB/s",
+            "baseline",
+            "speedup",
+            "ceiling",
+            "core-s/GiB",
+            "beside",
+            "",
+        ])?;
         for row in rows {
             let share = row.share_of_ceiling.map(|share| format!("{:.0}%", share * 100.0));
-            let moves_bytes = !row.name.starts_with("alloc-");
+            let moves_bytes =
+                row.bytes > 0 && !NOT_COPIES.iter().any(|it| row.name.starts_with(it));
             let rate = moves_bytes.then(|| format!("{:.1}", row.rate(row.seconds)));
+            let cpu = row.core_seconds.zip(row.baseline_core_seconds).map(|(ours, theirs)| {
+                format!("{:.3} ({:.1}x)", ours * GIB as f64 / row.bytes as f64, ours / theirs)
+            });
+            let remarks: Vec<_> =
+                row.shape.iter().chain(&row.note).map(|it| format!("({it})")).collect();
             line([
                 &row.name,
                 &output::size(row.bytes),
                 &time(row.seconds),
+                &time(row.p99_seconds),
                 rate.as_deref().unwrap_or_default(),
                 &time(row.baseline_seconds),
                 &format!("{:.2}x", row.speedup),
                 share.as_deref().unwrap_or_default(),
+                cpu.as_deref().unwrap_or_default(),
                 &row.baseline,
-                &row.shape.as_ref().map(|shape| format!("({shape})")).unwrap_or_default(),
+                &remarks.join(" "),
             ])?;
         }
         output::line("")?;
@@ -75,7 +108,7 @@ pub(super) fn table(devices: &[Device], rows: &[Row]) -> Result<()> {
     Ok(())
 }
 
-fn time(seconds: f64) -> String {
+pub(super) fn time(seconds: f64) -> String {
     match seconds {
         ..1e-6 => format!("{:.0} ns", seconds * 1e9),
         ..1e-3 => format!("{:.1} us", seconds * 1e6),

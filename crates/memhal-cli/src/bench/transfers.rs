@@ -1,10 +1,11 @@
 //! The rows that move ordinary memory, for any backend.
 
 use anyhow::Result;
-use memhal::{Capabilities, Device, Kind};
+use memhal::{Capabilities, Device, Kind, Mem};
 
 use super::MIB;
 use super::arena::{self, Rotation};
+use super::condition::Condition;
 use super::race::{Bench, Case, Contender};
 use crate::output;
 
@@ -28,54 +29,94 @@ pub(super) trait Baseline {
     }
 }
 
-/// `upload` and `download`, with the backend's name in front except on CUDA.
+/// The two rows of one kind, such as `busy-upload` and `busy-download`. Except on CUDA, the backend's
+/// name comes first.
+pub(super) fn directions(device: &Device, kind: &str) -> [(String, Direction); 2] {
+    let backend = device.info().backend();
+    let prefix = if backend == "cuda" { String::new() } else { format!("{backend}-") };
+    [("upload", Direction::Up), ("download", Direction::Down)]
+        .map(|(name, direction)| (format!("{prefix}{kind}{name}"), direction))
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Direction {
+    Up,
+    Down,
+}
+
+impl Direction {
+    pub(super) fn copy(self, mem: &mut Mem<u8>, ordinary: &mut [u8]) -> Result<()> {
+        match self {
+            Direction::Up => Ok(mem.copy_from_slice(ordinary)?),
+            Direction::Down => Ok(mem.copy_to_slice(ordinary)?),
+        }
+    }
+
+    pub(super) fn copy_by(self, baseline: &mut dyn Baseline, ordinary: &mut [u8]) -> Result<()> {
+        match self {
+            Direction::Up => baseline.upload(ordinary),
+            Direction::Down => baseline.download(ordinary),
+        }
+    }
+}
+
+/// `upload` and `download` on an idle machine, beside a spinning thread for each core, and with pauses.
 pub(super) fn ordinary(
     bench: &mut Bench,
     device: &Device,
     baseline: &mut dyn Baseline,
 ) -> Result<()> {
-    let backend = device.info().backend();
-    let prefix = if backend == "cuda" { String::new() } else { format!("{backend}-") };
-    let has_ceiling = !device.info().has(Capabilities::SHARES_HOST_MEMORY);
-    for (direction, call) in ["upload", "download"].into_iter().zip(baseline.calls()) {
-        let name = &format!("{prefix}{direction}");
-        let is_upload = direction == "upload";
-        let sizes = bench.sizes(name, device);
-        let span = arena::span(&sizes).min(device.info().max_allocation);
-        let mut ordinary = arena::random(span);
-        let mut pinned = device.alloc::<u8>(if has_ceiling { span } else { 0 }, Kind::Pinned)?;
-        pinned.fill(1)?;
-        let (mut rotation, calls) = (Rotation::new(span), [call]);
-        for size in sizes {
-            let data = arena::random(size);
-            let mut mem = device.upload(&data)?;
-            baseline.resize(size)?;
-            baseline.upload(&data)?;
-            bench.race(
-                Case { has_ceiling, ..Case::new(name, device, size, &calls) },
-                |contender| {
-                    let range = rotation.take(size);
-                    match (contender, is_upload) {
-                        (Contender::Memhal, true) => mem.copy_from_slice(&ordinary[range])?,
-                        (Contender::Memhal, false) => mem.copy_to_slice(&mut ordinary[range])?,
-                        (Contender::Baseline(_), true) => baseline.upload(&ordinary[range])?,
-                        (Contender::Baseline(_), false) => {
-                            baseline.download(&mut ordinary[range])?
-                        }
-                        (Contender::Ceiling, true) => mem.copy_from(pinned.view(range)?)?,
-                        (Contender::Ceiling, false) => pinned.view_mut(range)?.copy_from(&mem)?,
-                    }
-                    Ok(())
-                },
-            )?;
-            mem.fill(0)?;
-            mem.copy_from_slice(&data)?;
-            ordinary[..size].fill(0);
-            mem.copy_to_slice(&mut ordinary[..size])?;
-            arena::check(name, &ordinary[..size], &data)?;
+    for condition in Condition::ALL {
+        for (name, direction) in directions(device, condition.prefix()) {
+            let calls = [baseline.calls()[direction as usize]];
+            let mut case = condition.apply(Case::new(&name, device, 0, &calls));
+            case.has_ceiling = condition == Condition::Idle
+                && !device.info().has(Capabilities::SHARES_HOST_MEMORY);
+            sweep(bench, case, condition, direction, baseline)?;
         }
     }
     baseline.resize(1)
+}
+
+fn sweep(
+    bench: &mut Bench,
+    case: Case<'_>,
+    condition: Condition,
+    direction: Direction,
+    baseline: &mut dyn Baseline,
+) -> Result<()> {
+    let Case { name, device, has_ceiling, .. } = case;
+    let sizes = condition.sizes(bench, name, device);
+    let span = arena::span(&sizes).min(device.info().max_allocation);
+    let mut ordinary = arena::random(span);
+    let mut pinned = device.alloc::<u8>(if has_ceiling { span } else { 0 }, Kind::Pinned)?;
+    pinned.fill(1)?;
+    let mut rotation = Rotation::new(span);
+    for size in sizes {
+        let data = arena::random(size);
+        let mut mem = device.upload(&data)?;
+        baseline.resize(size)?;
+        baseline.upload(&data)?;
+        let spinners = condition.begin();
+        bench.race(Case { bytes: size, ..case }, |contender| {
+            let range = rotation.take(size);
+            match (contender, direction) {
+                (Contender::Memhal, _) => direction.copy(&mut mem, &mut ordinary[range]),
+                (Contender::Baseline(_), _) => direction.copy_by(baseline, &mut ordinary[range]),
+                (Contender::Ceiling, Direction::Up) => Ok(mem.copy_from(pinned.view(range)?)?),
+                (Contender::Ceiling, Direction::Down) => {
+                    Ok(pinned.view_mut(range)?.copy_from(&mem)?)
+                }
+            }
+        })?;
+        drop(spinners);
+        mem.fill(0)?;
+        mem.copy_from_slice(&data)?;
+        ordinary[..size].fill(0);
+        mem.copy_to_slice(&mut ordinary[..size])?;
+        arena::check(name, &ordinary[..size], &data)?;
+    }
+    Ok(())
 }
 
 /// `cross-vendor`: from one device to another and back, beside both drivers through a host array.

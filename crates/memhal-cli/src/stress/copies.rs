@@ -99,7 +99,7 @@ where
 }
 
 /// Destinations below `len` that do not overlap, in random order.
-fn disjoint(len: usize, rng: &mut Rng) -> Vec<Piece> {
+pub(super) fn disjoint(len: usize, rng: &mut Rng) -> Vec<Piece> {
     let mut cuts: Vec<_> = (0..2 * rng.usize(..16)).map(|_| rng.usize(..=len)).collect();
     cuts.sort_unstable();
     let run = |cut: &[usize]| Piece { dst: cut[0], src: 0, len: cut[1] - cut[0] };

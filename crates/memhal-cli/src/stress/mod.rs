@@ -1,5 +1,7 @@
 //! `memhal stress`: random programs, compared byte for byte with plain vectors.
 
+mod awaits;
+mod batches;
 mod census;
 mod copies;
 mod program;

@@ -4,10 +4,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
 use fastrand::Rng;
-use memhal::{Access, AllocOptions, Device, Error, ErrorKind, Kind, Stream, View};
+use memhal::{
+    Access, AllocOptions, Device, Error, ErrorKind, Kind, Priority, Stream, StreamOptions, View,
+};
 
-use super::copies;
 use super::slot::{Slot, random_bytes};
+use super::{awaits, batches, copies};
 
 /// A thread keeps about this many buffers, and the world this many of each shared sort.
 const SLOTS: usize = 10;
@@ -24,8 +26,11 @@ pub(super) struct World<'a> {
 
 impl<'a> World<'a> {
     pub(super) fn new(devices: &'a [Device]) -> Result<Self> {
-        let streams =
-            devices.iter().flat_map(|device| [(); 3].map(|()| device.stream().map(Arc::new)));
+        let plain = StreamOptions::new();
+        let options = [plain, plain.priority(Priority::High), plain.without_copy_kernels()];
+        let streams = devices
+            .iter()
+            .flat_map(|device| options.map(|it| device.stream_with(it).map(Arc::new)));
         let streams = Mutex::new(streams.collect::<Result<_, _>>()?);
         Ok(Self { devices, streams, posted: Mutex::default(), frozen: Mutex::default() })
     }
@@ -42,6 +47,8 @@ type Operation = fn(&mut Program<'_>, Slot) -> Result<Option<Slot>>;
 const OPERATIONS: &[(&str, usize, Operation)] = &[
     ("copy", 30, |program, slot| program.copy(slot).map(Some)),
     ("copy within or fill", 14, |program, slot| program.rewrite(slot).map(Some)),
+    ("upload or batch", 8, |program, slot| program.batch(slot).map(Some)),
+    ("async", 4, |program, slot| program.await_copy(slot).map(Some)),
     ("verify", 16, |program, slot| program.verify(&slot).map(|()| Some(slot))),
     ("borrow", 8, |program, slot| program.borrow(slot).map(Some)),
     ("split", 5, |program, slot| program.split(slot).map(Some)),
@@ -122,7 +129,12 @@ impl<'a> Program<'a> {
         Ok(match self.rng.u8(..8) {
             0 | 1 => {
                 let model = random_bytes(len, &mut self.rng);
-                Slot { mem: device.upload(&model)?, model }
+                let mem = match self.rng.u8(..3) {
+                    0 => device.upload(&model)?,
+                    1 => stream.upload(&model)?,
+                    _ => futures_lite::future::block_on(device.upload_async(model.clone()))?,
+                };
+                Slot { mem, model }
             }
             2..5 => Slot { mem: stream.alloc(len, options)?, model: vec![0; len] },
             _ => Slot { mem: device.alloc(len, options)?, model: vec![0; len] },
@@ -155,6 +167,20 @@ impl<'a> Program<'a> {
         };
         let copied = copies::copy(&mut dst, source, stream.as_deref(), &mut self.rng);
         copied.with_context(|| format!("{:?} into {:?} on {stream:?}", source.0, dst.mem))?;
+        Ok(dst)
+    }
+
+    /// From a plain slice, or from any of its own buffers, whole or block by block.
+    fn batch(&mut self, dst: Slot) -> Result<Slot> {
+        let stream = self.stream(dst.mem.device());
+        let src = &self.slots[self.rng.usize(..self.slots.len())];
+        batches::copy(dst, src, &stream, &mut self.rng)
+    }
+
+    fn await_copy(&mut self, mut dst: Slot) -> Result<Slot> {
+        let frozen = self.rng.choice(lock(&self.world.frozen).iter()).cloned();
+        let src = frozen.as_deref().unwrap_or(&self.slots[0]);
+        self.compared += awaits::copy(&mut dst, src, &mut self.rng)?;
         Ok(dst)
     }
 

@@ -43,7 +43,8 @@ fn bench_keeps_its_keys() {
     let report = json(&["bench", "--filter", "host-copy", "--max-size", "4KiB", "--json"]);
     assert_keys(&report, "cores", "devices rows");
     let row = "baseline baseline_seconds bytes ceiling_seconds device name seconds shape \
-               share_of_ceiling speedup";
+               share_of_ceiling speedup p99_seconds baseline_p99_seconds core_seconds \
+               baseline_core_seconds note";
     assert_keys(&report["rows"][0], row, "");
     assert_keys(&report["devices"][0], DEVICE, "");
 }

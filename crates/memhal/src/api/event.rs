@@ -83,7 +83,7 @@ impl Stream {
     #[doc(alias = "cudaStreamWaitEvent", alias = "aclrtStreamWaitEvent")]
     pub fn wait(&self, event: &Event) -> Result<()> {
         self.timeline().check_not_capturing("make a stream wait")?;
-        transfer::submit(&self.context, &[], || self.timeline().wait_for(&event.fence))?;
+        transfer::submit(&self.context, &[], || self.context.wait_for(&event.fence))?;
         event.outcome()
     }
 

@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use hal::Result;
 
 use super::Event;
-use crate::order::Waiter;
+use crate::order::{Until, Waiter};
 
 /// Awaiting an event is the async form of [`Event::synchronize`], on any device and any runtime.
 ///
@@ -58,7 +58,7 @@ impl Future for EventFuture {
         if event.is_complete()? {
             return Poll::Ready(Ok(()));
         }
-        waiter.register(&event.fence, &event.device, task.waker());
+        waiter.register(Until::EndedOrFailed, &event.fence, &event.device, task.waker());
         Poll::Pending
     }
 }

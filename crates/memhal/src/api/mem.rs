@@ -11,10 +11,9 @@ use hal::ErrorKind::*;
 use hal::{Access, Advice, Kind, Piece, Result, Rows};
 
 use super::view::describe;
-use super::{Device, DevicePtr, Refused, View, ViewMut};
-use crate::order::Use;
+use super::{Device, DevicePtr, View, ViewMut};
 use crate::storage::{Region, Span};
-use crate::transfer::{self, Route, Target};
+use crate::transfer::Route;
 
 /// An owned buffer of `T`, in any [`Kind`] of memory, on any device.
 ///
@@ -348,89 +347,6 @@ impl<T: Pod> Mem<T> {
     pub fn host_ptr(&self) -> Result<NonNull<T>> {
         View::from(self).host_ptr()
     }
-}
-
-/// # Casting, splitting and joining
-///
-/// None of these copies.
-impl<T: Pod> Mem<T> {
-    /// Turns the same bytes into elements of `U`.
-    ///
-    /// # Errors
-    ///
-    /// [`InvalidArgument`] unless their length and alignment allow it. The memory is given back.
-    pub fn cast<U: Pod>(self) -> Result<Mem<U>, Refused<Self>> {
-        match Span::of(&self.region).check_cast::<U>() {
-            Ok(()) => Ok(Mem::new(self.region)),
-            Err(error) => Err(Refused::new(error, self)),
-        }
-    }
-
-    /// Takes the elements from `at` into a `Mem` of their own.
-    ///
-    /// The parts are tracked apart, so work on one never waits for the other. The memory is released
-    /// when every part has gone.
-    ///
-    /// ```
-    /// let mut head = memhal::Device::best()?.upload(&[1u8, 2, 3])?;
-    /// let mut tail = head.split_off(1)?;
-    /// std::thread::scope(|scope| scope.spawn(|| tail.fill(9)).join().unwrap())?;
-    /// head.join(tail)?;
-    /// assert_eq!(head.to_vec()?, [1, 9, 9]);
-    /// # Ok::<(), memhal::Error>(())
-    /// ```
-    ///
-    /// # Errors
-    ///
-    /// [`InvalidArgument`] if `at` is out of bounds or the memory may not be written, and
-    /// [`Unsupported`] where a driver orders the buffer as one unit.
-    pub fn split_off(&mut self, at: usize) -> Result<Self> {
-        let head = self.view(..at).map(|head| head.span.size());
-        let tail = head.and_then(|at| self.region.split_off(at));
-        tail.map(Self::new).map_err(|error| error.context(format_args!("cannot split at {at}")))
-    }
-
-    /// Takes the elements before `at` into a `Mem` of their own, and keeps the rest.
-    ///
-    /// It is the mirror image of [`split_off`](Self::split_off), for cutting chunks off in order.
-    ///
-    /// ```
-    /// let mut rest = memhal::Device::best()?.upload(&[1u8, 2, 3])?;
-    /// assert_eq!(rest.split_to(1)?.to_vec()?, [1]);
-    /// assert_eq!(rest.to_vec()?, [2, 3]);
-    /// # Ok::<(), memhal::Error>(())
-    /// ```
-    ///
-    /// # Errors
-    ///
-    /// As for [`split_off`](Self::split_off).
-    pub fn split_to(&mut self, at: usize) -> Result<Self> {
-        let rest = self.split_off(at)?;
-        Ok(std::mem::replace(self, rest))
-    }
-
-    /// Takes back the part that starts where this one ends.
-    ///
-    /// # Errors
-    ///
-    /// [`InvalidArgument`] if `next` is not that part. It is given back.
-    #[doc(alias = "unsplit")]
-    pub fn join(&mut self, mut next: Self) -> Result<(), Refused<Self>> {
-        let joined = join(&mut self.region, &mut next.region);
-        joined.map_err(|error| Refused::new(error.context("cannot join two parts"), next))
-    }
-}
-
-fn join(first: &mut Region, next: &mut Region) -> Result<()> {
-    first.check_followed_by(next)?;
-    // A region is zeroed as a whole, so an unused part gets its zeros before it joins a used one.
-    match (first.tracker.needs_zeroing(), next.tracker.needs_zeroing()) {
-        (true, false) => transfer::acquire(Target::Caller, Span::of(first), Use::Update)?,
-        (false, true) => transfer::acquire(Target::Caller, Span::of(next), Use::Update)?,
-        _ => {}
-    }
-    first.join(next);
-    Ok(())
 }
 
 impl<T: Pod> fmt::Debug for Mem<T> {

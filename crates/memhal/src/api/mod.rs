@@ -2,6 +2,7 @@
 
 mod alloc;
 mod arg;
+mod asynchronous;
 mod attach;
 mod device;
 mod discovery;
@@ -10,12 +11,16 @@ mod external;
 mod future;
 mod launch;
 mod mem;
+mod parts;
 mod pointer;
 mod pool;
 mod refused;
 mod stream;
+mod stream_options;
 mod threads;
+mod transfer_stats;
 mod untracked;
+mod upload;
 mod view;
 mod view_mut;
 
@@ -31,7 +36,9 @@ pub use mem::Mem;
 pub use pointer::{DevicePtr, DevicePtrMut};
 pub use refused::Refused;
 pub use stream::Stream;
+pub use stream_options::StreamOptions;
 pub use threads::{assume_cores, set_copy_threads};
+pub use transfer_stats::TransferStats;
 pub use untracked::Untracked;
 pub use view::View;
 pub use view_mut::ViewMut;

@@ -10,12 +10,12 @@ use bytemuck::Pod;
 use hal::ErrorKind::*;
 use hal::{Error, Kind, Location, Piece, Result, Rows};
 
-use super::{AllocOptions, Device, Mem, Refused, View, ViewMut};
+use super::{AllocOptions, Device, Mem, Refused, StreamOptions, View, ViewMut};
 use crate::driver::OwnedQueue;
 use crate::order::{Timeline, Use};
 use crate::storage::{Contents, Region, layout_of};
 use crate::sys::fork;
-use crate::transfer::{self, Op, Route, StreamContext, Target};
+use crate::transfer::{self, Blocking, Op, Route, StreamContext, Target};
 
 /// A queue of work that a device runs in order, behind the caller.
 ///
@@ -71,10 +71,7 @@ impl Device {
     /// [`OutOfMemory`] if the driver has no more streams.
     #[doc(alias = "cudaStreamCreate", alias = "aclrtCreateStream", alias = "clCreateCommandQueue")]
     pub fn stream(&self) -> Result<Stream> {
-        self.raw().check()?;
-        let queue = OwnedQueue::create(self.raw());
-        let queue = queue.map_err(|error| error.context(format_args!("no stream on {self}")))?;
-        Ok(Stream { context: StreamContext::new(self.pool(), queue) })
+        self.stream_with(StreamOptions::new())
     }
 
     /// Wraps another library's `CUstream`, `cl_command_queue` or `aclrtStream`.
@@ -101,7 +98,7 @@ impl Device {
             unsafe { OwnedQueue::adopt(self.raw(), raw, owner) }.map_err(|(error, owner)| {
                 Refused::new(error.context(format_args!("cannot adopt a stream on {self}")), owner)
             })?;
-        let context = StreamContext::new(self.pool(), queue);
+        let context = StreamContext::new(self.pool(), queue, Blocking::Wait);
         context.timeline.expose();
         Ok(Stream { context })
     }
@@ -161,7 +158,7 @@ impl Stream {
     /// On a direct or a peer [route](Self::route) it returns at once, unless it needs pending work
     /// that the device cannot wait for: another backend's, or on Ascend another device's. On any
     /// other route it waits for the stream and then copies. Either way it is done with a plain
-    /// slice on return.
+    /// slice on return. To queue a slice without waiting, use [`upload_into`](Self::upload_into).
     ///
     /// ```
     /// use memhal::{Device, Kind};

@@ -12,8 +12,8 @@ pub fn set_copy_threads(threads: NonZero<usize>) {
     cores::set_threads(threads);
 }
 
-/// For memhal's own tests, so that a small machine runs copies as a large one does. It may change in
-/// any release.
+/// For memhal's own tests, so that a small, busy machine runs copies as a large, idle one does. It may
+/// change in any release.
 #[doc(hidden)]
 pub fn assume_cores(cores: NonZero<usize>) {
     cores::assume(cores);

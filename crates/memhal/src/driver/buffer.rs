@@ -10,7 +10,7 @@ use hal::{
     Request, Result, Support,
 };
 
-use super::{Owner, RawDevice, pinned};
+use super::{Owner, RawDevice, When, pinned};
 use crate::sys::fork::ParentOnly;
 use crate::sys::rank;
 use crate::sys::sync::Mutex;
@@ -232,6 +232,10 @@ impl RawBuffer {
     /// Returns true if dropping it is sure not to wait for a device.
     pub(crate) fn frees_quickly(&self) -> bool {
         self.has(BufferFlags::QUICK_FREE) && matches!(self.keep_alive, KeepAlive::Nothing)
+    }
+
+    pub(crate) fn when_to_free(&self) -> When {
+        if self.has(BufferFlags::STALLING_FREE) { When::WhenQuiet } else { When::Soon }
     }
 
     /// The bytes from `offset` to the next multiple of `align`, by address where it has one.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use sync_wrapper::SyncWrapper;
 
-use super::FreeQueue;
+use super::{FreeQueue, When};
 
 /// A backend's value whose drop may block, and is therefore deferred.
 pub(super) struct Deferred<T: Send + 'static> {
@@ -33,7 +33,7 @@ impl<T: Send> Drop for Deferred<T> {
     fn drop(&mut self) {
         // SAFETY: the value is not used after its wrapper's drop.
         let value = unsafe { ManuallyDrop::take(&mut self.value) };
-        self.frees.push(Box::new(value), 0, None);
+        self.frees.push(Box::new(value), 0, None, When::Soon);
     }
 }
 

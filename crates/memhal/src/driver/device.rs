@@ -5,7 +5,9 @@ use std::fmt;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use hal::{Allocator, DeviceInfo, Error, ErrorKind, Event, Memcpy, Place, Result, Support};
+use hal::{
+    Allocator, DeviceInfo, Error, ErrorKind, Event, Memcpy, Place, QueueOptions, Result, Support,
+};
 
 use super::FreeQueue;
 use super::deferred::Deferred;
@@ -116,6 +118,13 @@ impl RawDevice {
     #[cfg(feature = "opencl")]
     pub(crate) fn backend(&self) -> &dyn Allocator {
         &**self.allocator
+    }
+
+    pub(super) fn create_queue(&self, options: QueueOptions) -> Result<Box<dyn Memcpy>> {
+        self.call(|device| match device.create_queue_with(options) {
+            Err(error) if error.kind() == ErrorKind::Unsupported => device.create_queue(),
+            answer => answer,
+        })
     }
 
     pub(crate) fn available_memory(&self) -> Result<usize> {

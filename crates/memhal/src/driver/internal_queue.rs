@@ -1,6 +1,6 @@
 //! The private queues that blocking operations run on.
 
-use hal::{Memcpy, Result};
+use hal::{Memcpy, Priority, QueueOptions, Result};
 
 use super::{Drained, Queue, RawDevice};
 use crate::sys::{self, host_function};
@@ -28,10 +28,16 @@ impl RawDevice {
 impl<'a> InternalQueue<'a> {
     pub(crate) fn take(device: &'a RawDevice) -> Result<Self> {
         host_function::check()?;
+        device.frees().activity().note_use();
         let idle = device.idle_queues.lock().pop();
         let backend = match idle {
             Some(backend) => backend,
-            None => device.call(|device| device.create_queue())?,
+            None => {
+                // A thread waits for this work, so a copy kernel should not queue behind others.
+                let mut options = QueueOptions::default();
+                options.priority = Priority::High;
+                device.create_queue(options)?
+            }
         };
         Ok(Self { device, backend })
     }

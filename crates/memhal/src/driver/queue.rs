@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::ops::Range;
 use std::sync::Arc;
 
-use hal::{Error, ErrorKind, Location, Memcpy, Place, Result, Timing};
+use hal::{Error, ErrorKind, Location, Memcpy, Place, QueueOptions, Result, Timing};
 
 use super::deferred::Deferred;
 use super::{Owner, RawBuffer, RawDevice, RawEvent};
@@ -18,10 +18,9 @@ pub(crate) struct OwnedQueue {
 }
 
 impl OwnedQueue {
-    pub(crate) fn create(device: &Arc<RawDevice>) -> Result<Self> {
+    pub(crate) fn create(device: &Arc<RawDevice>, options: QueueOptions) -> Result<Self> {
         device.frees().throttle();
-        let backend = device.call(|device| device.create_queue())?;
-        Ok(Self::new(device, backend, None))
+        Ok(Self::new(device, device.create_queue(options)?, None))
     }
 
     /// Wraps another library's queue. On failure, `owner` comes back with the error.
@@ -145,6 +144,7 @@ impl Queue<'_> {
 
     #[inline]
     pub(crate) fn record(self, timing: Timing) -> Result<RawEvent> {
+        self.device.frees().activity().note_use();
         let event = self.device.call(|_| self.backend.record(timing))?;
         Ok(RawEvent(ParentOnly::new(event)))
     }

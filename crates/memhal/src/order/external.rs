@@ -58,7 +58,7 @@ impl External {
     /// Notes that no more work can be added, and resolves the fence if that takes no wait.
     pub(super) fn close(&self) {
         self.is_closed.store(true, Ordering::Release);
-        _ = self.snapshot(|work| work.try_fence());
+        _ = self.try_resolve();
     }
 
     /// A stream's fence after the work so far. It may block.
@@ -67,8 +67,13 @@ impl External {
         Ok(self.snapshot(|work| Some(work.fence()))?.unwrap_or(Fence::Signaled))
     }
 
+    /// That fence, unless making it would block.
+    pub(super) fn try_resolve(&self) -> Result<Option<Fence>> {
+        self.snapshot(|work| work.try_fence())
+    }
+
     pub(super) fn poll(self: &Arc<Self>) -> Result<bool> {
-        if let Some(fence) = self.snapshot(|work| work.try_fence())? {
+        if let Some(fence) = self.try_resolve()? {
             return fence.poll();
         }
         if self.is_closed.load(Ordering::Acquire)

@@ -7,6 +7,7 @@ use hal::{Error, Result};
 use super::Timeline;
 use super::epoch::Epoch;
 use super::external::External;
+use super::foreign::Foreign;
 use super::signal::Flag;
 use crate::driver::Readiness;
 use crate::sys::{Position, fork, host_function};
@@ -24,6 +25,8 @@ pub(crate) enum Fence {
     /// Another library's work.
     #[cfg_attr(not(any(feature = "cudarc-019", feature = "dlpack")), allow(dead_code))]
     External(Arc<External>),
+    /// The work of a driver that memhal does not drive.
+    Foreign(Arc<Foreign>),
     /// No work at all.
     Signaled,
     /// Work that failed for this reason, and whose end can never be proved.
@@ -45,12 +48,28 @@ impl Fence {
         matches!(self, Fence::Stream { epoch, .. } if epoch.stream.as_ptr() == timeline.progress())
     }
 
+    /// Becomes the later of the two if both are of one epoch, and otherwise returns false. Within an
+    /// epoch, later work has failed if earlier work has, so the later fence says all.
+    #[inline]
+    pub(super) fn advance_to(&mut self, other: &Fence) -> bool {
+        match (self, other) {
+            (Fence::Stream { epoch, sequence }, Fence::Stream { epoch: new, sequence: later })
+                if Arc::ptr_eq(epoch, new) =>
+            {
+                *sequence = (*sequence).max(*later);
+                true
+            }
+            _ => false,
+        }
+    }
+
     /// Returns true if the work is known to have ended, well or not. It asks no driver.
     #[inline]
     pub(crate) fn has_ended(&self) -> bool {
         match self.target() {
             Fence::Stream { epoch, sequence } => epoch.has_ended(*sequence),
-            Fence::Host(flag) => flag.is_set(),
+            Fence::Host(flag) => flag.has_ended(),
+            Fence::Foreign(foreign) => foreign.has_signalled(),
             Fence::Signaled => true,
             Fence::External(_) | Fence::Unproven(_) => false,
         }
@@ -64,6 +83,8 @@ impl Fence {
             fence if fence.has_ended() => Readiness::Ready,
             Fence::Stream { epoch, .. } if epoch.is_unproven() => Readiness::Never,
             Fence::Stream { epoch, sequence } => waiting_for(Arc::as_ptr(epoch).addr(), *sequence),
+            Fence::Host(flag) if flag.poll().is_err() => Readiness::Never,
+            Fence::Foreign(foreign) => waiting_for(Arc::as_ptr(foreign).addr(), 0),
             Fence::Host(flag) => waiting_for(Arc::as_ptr(flag).addr(), 0),
             Fence::External(external) => waiting_for(Arc::as_ptr(external).addr(), 0),
             Fence::Signaled => Readiness::Ready,
@@ -76,6 +97,7 @@ impl Fence {
     pub(crate) fn outcome(&self) -> Result<()> {
         match self.target() {
             Fence::Stream { epoch, sequence } => epoch.outcome(*sequence),
+            Fence::Host(flag) => flag.outcome(),
             Fence::Unproven(error) => Err(error.clone()),
             _ => Ok(()),
         }
@@ -94,7 +116,9 @@ impl Fence {
                     epoch.stream.upgrade().map_or(Ok(true), |stream| stream.poll(*sequence));
                 remember(epoch, *sequence, answer)
             }
+            Fence::Host(flag) => flag.poll(),
             Fence::External(external) => external.poll(),
+            Fence::Foreign(foreign) => foreign.poll(),
             fence => fence.outcome().map(|()| fence.has_ended()),
         }
     }
@@ -116,6 +140,7 @@ impl Fence {
             }
             Fence::Host(flag) => flag.wait(),
             Fence::External(external) => external.resolve()?.wait(),
+            Fence::Foreign(foreign) => foreign.wait(),
             fence => fence.outcome(),
         }
     }

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use hal::Result;
 use smallvec::SmallVec;
 
-use super::Fence;
-use crate::driver::{FreeQueue, Pending, Readiness};
+use super::signal::Flag;
+use super::{Fence, Signal};
+use crate::driver::{FreeQueue, Pending, Readiness, When};
 
 /// A set of fences, which keeps only the latest of each stream, and those that failed.
 #[derive(Clone, Default)]
@@ -33,20 +34,20 @@ impl Fences {
         self.add(fence);
     }
 
-    /// Within an epoch, later work has failed if earlier work has, so the later fence says all.
-    fn add(&mut self, fence: Fence) {
-        for known in &mut self.0 {
-            if let (
-                Fence::Stream { epoch, sequence },
-                Fence::Stream { epoch: new, sequence: later },
-            ) = (known, &fence)
-                && Arc::ptr_eq(epoch, new)
-            {
-                *sequence = (*sequence).max(*later);
-                return;
-            }
+    /// Inserts `fence` if the set is just one fence of the same epoch, as it is in a loop on one stream.
+    /// That costs no reference count. Returns false otherwise.
+    #[inline]
+    pub(crate) fn advance_to(&mut self, fence: &Fence) -> bool {
+        match &mut *self.0 {
+            [known] => known.advance_to(fence),
+            _ => false,
         }
-        self.0.push(fence);
+    }
+
+    fn add(&mut self, fence: Fence) {
+        if !self.0.iter_mut().any(|known| known.advance_to(&fence)) {
+            self.0.push(fence);
+        }
     }
 
     #[inline]
@@ -107,10 +108,50 @@ impl Fences {
         frees: &Arc<FreeQueue>,
         value: impl Send + 'static,
         bytes: usize,
+        when: When,
     ) {
         let after: Option<Arc<dyn Pending>> =
             if self.have_ended() { None } else { Some(Arc::new(self)) };
-        frees.push(Box::new(value), bytes, after);
+        frees.push(Box::new(value), bytes, after, when);
+    }
+
+    /// As [`then_drop`](Self::then_drop), and returns the fence of that drop.
+    pub(crate) fn then_drop_and_signal(
+        self,
+        frees: &Arc<FreeQueue>,
+        value: impl Send + 'static,
+        bytes: usize,
+        when: When,
+    ) -> Fence {
+        let signal = Signal::default();
+        let fence = signal.fence();
+        let after = Arc::new(Awaitable { work: self, dropped: signal.waiter() });
+        frees.push(Box::new((value, signal)), bytes, Some(after), when);
+        fence
+    }
+}
+
+/// The work before a free that somebody may wait for.
+struct Awaitable {
+    work: Fences,
+    dropped: Arc<Flag>,
+}
+
+impl Pending for Awaitable {
+    fn readiness(&self) -> Readiness {
+        self.work.readiness()
+    }
+
+    fn poll(&self) {
+        self.work.poll();
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.work.wait()
+    }
+
+    fn is_free_awaited(&self) -> bool {
+        self.dropped.has_waiters()
     }
 }
 

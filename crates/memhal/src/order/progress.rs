@@ -20,7 +20,7 @@ use hal::{Error, Result};
 use smallvec::SmallVec;
 
 use super::epoch::Epoch;
-use crate::driver::{Drained, OwnedQueue, RawEvent};
+use crate::driver::{Drained, OwnedQueue, RawEvent, Running};
 use crate::sys::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use crate::sys::sync::{Condvar, Mutex, MutexGuard};
 use crate::sys::{self, host_function, rank};
@@ -324,5 +324,11 @@ impl Progress {
         // Dropping an event calls the driver.
         drop(state);
         drop(events);
+    }
+}
+
+impl Running for Progress {
+    fn is_running(self: Arc<Self>) -> bool {
+        matches!(self.poll(self.latest().1), Ok(false))
     }
 }

@@ -6,13 +6,13 @@ use hal::{Error, ErrorKind, Result, Timing};
 
 use super::progress::{Progress, Reservation};
 use super::{Fence, Fences};
-use crate::driver::{OwnedQueue, Queue, RawDevice, RawEvent};
+use crate::driver::{OwnedQueue, Queue, RawDevice, RawEvent, When};
 use crate::sys::sync::atomic::{AtomicBool, Ordering};
 use crate::sys::{fork, host_function};
 
 /// With this many events pending, the older half is polled, so that a stream which nobody waits for
 /// still gives its events back.
-const BACKLOG: usize = 32;
+const BACKLOG: usize = 64;
 
 /// The moment before some work is ordered and queued.
 #[derive(Clone, Copy)]
@@ -29,7 +29,9 @@ pub(crate) struct Timeline {
 
 impl Timeline {
     pub(crate) fn new(queue: OwnedQueue) -> Arc<Self> {
-        Arc::new(Self { progress: Progress::new(queue), is_exposed: AtomicBool::new(false) })
+        let progress = Progress::new(queue);
+        progress.queue.device().frees().activity().watch(Arc::<Progress>::downgrade(&progress));
+        Arc::new(Self { progress, is_exposed: AtomicBool::new(false) })
     }
 
     #[inline]
@@ -140,14 +142,22 @@ impl Timeline {
     /// Holds later work until `fence` has ended: on the device if it can, and otherwise by blocking
     /// now. The caller checks the fence's outcome afterwards.
     pub(crate) fn wait_for(&self, fence: &Fence) -> Result<()> {
-        if fence.is_on(self) {
-            return Ok(());
-        }
         if let Fence::External(external) = fence {
             return self.wait_for(&external.resolve()?);
         }
+        if self.try_wait_for(fence)? { Ok(()) } else { fence.wait() }
+    }
+
+    /// As [`wait_for`](Self::wait_for), but returns false where that would block.
+    pub(crate) fn try_wait_for(&self, fence: &Fence) -> Result<bool> {
+        if fence.is_on(self) {
+            return Ok(true);
+        }
+        if let Fence::External(external) = fence {
+            return external.try_resolve()?.map_or(Ok(false), |fence| self.try_wait_for(&fence));
+        }
         if fence.poll()? {
-            return Ok(());
+            return Ok(true);
         }
         if let Fence::Stream { epoch, sequence } = fence
             && fence.outcome().is_ok()
@@ -158,9 +168,10 @@ impl Timeline {
                 let (own_epoch, first) = self.progress.next();
                 epoch.add_dependent(*sequence, &own_epoch, first);
             }
-            return Ok(());
+            return Ok(true);
         }
-        fence.wait()
+        // The work may have ended since it was polled, and taken its event with it.
+        fence.poll()
     }
 
     /// Queues `function`. If it panics, the work behind it fails, here and on streams that wait for it.
@@ -203,6 +214,6 @@ impl Drop for Timeline {
         if fork::is_child() {
             return std::mem::forget(progress);
         }
-        Fences::from(self.latest_fence()).then_drop(self.device().frees(), progress, 0);
+        Fences::from(self.latest_fence()).then_drop(self.device().frees(), progress, 0, When::Soon);
     }
 }

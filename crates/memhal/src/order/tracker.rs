@@ -8,9 +8,10 @@
 //! write. The others wait for that fence and look again. The invariant: nobody gets past a tracker to
 //! read before the zeros have been written or queued, and nobody writes them twice.
 
-use hal::{Access, Result};
+use hal::{Access, Error, Result};
 
-use super::{Fence, Fences, Signal};
+use super::{Fence, Fences, Signal, Timeline};
+use crate::driver::Readiness;
 use crate::sys::rank;
 use crate::sys::sync::Mutex;
 use crate::sys::sync::atomic::{AtomicU8, Ordering};
@@ -47,6 +48,12 @@ pub(crate) enum Queued {
     Part,
 }
 
+impl Queued {
+    pub(crate) fn of(result: &Result<()>) -> Self {
+        if result.is_ok() { Queued::All } else { Queued::Part }
+    }
+}
+
 /// Whether memory that counts as zeros holds them yet.
 ///
 /// Zeroing waits for the first use. It then runs on that use's stream, or not at all if that use
@@ -74,6 +81,11 @@ pub(crate) struct Hazards {
 impl Hazards {
     pub(crate) fn fences(&self) -> impl Iterator<Item = &Fence> {
         self.writes.iter().chain(self.reads.iter())
+    }
+
+    /// Why some of the work can never be proved over, if that is so.
+    pub(crate) fn unproven_work(&self) -> Option<Error> {
+        self.fences().find(|fence| fence.readiness() == Readiness::Never)?.outcome().err()
     }
 
     /// An error if the use would see bytes that a failed write left.
@@ -113,7 +125,7 @@ impl Tracker {
     }
 
     #[inline]
-    fn with(hazards: Hazards) -> Self {
+    pub(crate) fn with(hazards: Hazards) -> Self {
         Self { summary: AtomicU8::new(hazards.summary()), hazards: Mutex::new(hazards) }
     }
 
@@ -146,6 +158,20 @@ impl Tracker {
         })
     }
 
+    /// Returns true if work on `timeline` needs nothing more for this use: all that conflicts is on the
+    /// same stream or has ended, and none of it is known to have failed.
+    #[inline]
+    pub(crate) fn is_ordered_on(&self, timeline: &Timeline, usage: Use) -> bool {
+        let is_behind =
+            |fence: &Fence| (fence.is_on(timeline) || fence.has_ended()) && fence.outcome().is_ok();
+        let all = self.hazards.lock();
+        let has_contents = all.zeroing == Zeroing::Done
+            || (all.zeroing == Zeroing::Needed && usage == Use::Replace);
+        has_contents
+            && all.writes.iter().all(is_behind)
+            && (usage == Use::Read || all.reads.iter().all(is_behind))
+    }
+
     /// Returns true if all work that conflicts with `access` has ended. It never blocks.
     pub(crate) fn poll(&self, access: Access) -> Result<bool> {
         if self.is_clear(access) {
@@ -160,20 +186,22 @@ impl Tracker {
     }
 
     /// Records work that was ordered after its hazards.
-    pub(crate) fn record(&self, access: Access, fence: Fence, queued: Queued) {
+    pub(crate) fn record(&self, access: Access, fence: &Fence, queued: Queued) {
         // They may hold another library's objects, which are dropped with the lock released.
         let _replaced = self.update(|all| {
+            let is_only_written = all.reads.is_empty() && all.zeroing == Zeroing::Done;
             match (access, queued) {
-                (Access::Read, _) => all.reads.insert(fence),
-                (Access::Write, Queued::Part) => all.writes.insert(fence),
+                (Access::Read, _) if all.reads.advance_to(fence) => {}
+                (Access::Read, _) => all.reads.insert(fence.clone()),
+                (Access::Write, Queued::Part) => all.writes.insert(fence.clone()),
+                (Access::Write, Queued::All) if is_only_written && all.writes.advance_to(fence) => {
+                }
                 (Access::Write, Queued::All) => {
-                    return std::mem::replace(
-                        all,
-                        Hazards { writes: fence.into(), ..Hazards::default() },
-                    );
+                    let written = Hazards { writes: fence.clone().into(), ..Hazards::default() };
+                    return Some(std::mem::replace(all, written));
                 }
             }
-            Hazards::default()
+            None
         });
     }
 
@@ -183,6 +211,11 @@ impl Tracker {
         if !self.is_clear(Access::Write) {
             drop(self.update(std::mem::take));
         }
+    }
+
+    /// Replaces all that it knows, for a writer that has done its work through another tracker.
+    pub(crate) fn replace(&self, hazards: Hazards) {
+        drop(self.update(|all| std::mem::replace(all, hazards)));
     }
 
     /// Takes on the zeroing, unless another thread has. The caller is ordered after the hazards.

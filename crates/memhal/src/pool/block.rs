@@ -42,6 +42,20 @@ impl Block {
         Self::whole(buffer, Entry::UNOWNED, Origin::Foreign)
     }
 
+    /// Another hold on the same buffer, which the pool does not count.
+    pub(crate) fn alias(&self) -> Box<Self> {
+        Box::new(Self {
+            work: Fences::new(),
+            buffer: Arc::clone(&self.buffer),
+            origin: Origin::Foreign,
+            ..*self
+        })
+    }
+
+    pub(crate) fn label(&self) -> Option<&'static str> {
+        self.entry.label
+    }
+
     pub(super) fn whole(buffer: RawBuffer, entry: Entry, origin: Origin) -> Box<Self> {
         Box::new(Self {
             work: Fences::new(),

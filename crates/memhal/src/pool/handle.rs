@@ -92,7 +92,7 @@ impl PoolHandle {
         &self,
         kind: Kind,
         mut block: Box<Block>,
-        attachments: Vec<RawBuffer>,
+        attachments: Vec<Arc<RawBuffer>>,
     ) {
         if matches!(block.origin, Origin::Dedicated { .. }) {
             self.log(kind, block.entry, || Action::Free(block.log_pointer()));
@@ -102,7 +102,9 @@ impl PoolHandle {
         if !(attachments.is_empty() && block.buffer.frees_quickly() && work.have_ended()) {
             // An adopted buffer's memory goes with its owner, and not with this entry.
             let bytes = if block.buffer.is_adopted() { 0 } else { block.buffer.size() };
-            work.then_drop(self.pool().device().frees(), (attachments, block), bytes);
+            let when = attachments.iter().map(|attached| attached.when_to_free());
+            let when = when.fold(block.buffer.when_to_free(), Ord::max);
+            work.then_drop(self.pool().device().frees(), (attachments, block), bytes, when);
         }
     }
 

@@ -10,7 +10,8 @@
 //! | `busy`, `stats`, `arena` | The state of one heap, behind one lock |
 //! | `heap`, `budget` | Driver calls, the budget, and what to do under pressure |
 //! | `cache`, `handle` | A way round that lock for a stream in a tight loop |
-//! | `staging`, `log` | The rings of staged copies; the allocation log |
+//! | `staging`, `counters` | The pinned memory of staged copies; totals of transfers |
+//! | `log` | The allocation log |
 
 mod arena;
 mod bins;
@@ -19,6 +20,7 @@ mod budget;
 mod busy;
 mod cache;
 mod commits;
+mod counters;
 mod free_list;
 mod handle;
 mod heap;
@@ -35,11 +37,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use hal::{Kind, Result};
 
 pub(crate) use self::block::Block;
+pub(crate) use self::counters::{Counter, Counters};
 pub(crate) use self::handle::PoolHandle;
 use self::heap::{Heap, Mode, Reclaim};
 use self::log::Log;
-use self::staging::Staging;
-pub(crate) use self::staging::{RING_ALIGNMENT, Ring, RingLayout};
+pub(crate) use self::staging::{Lease, Ring, RingMap, SMALLEST_SLAB, Slab, Staging};
 pub(crate) use self::stats::Entry;
 pub use self::stats::{LiveAllocations, MemoryStats};
 use crate::driver::{Owners, RawDevice};
@@ -52,6 +54,7 @@ pub(crate) struct Pool {
     heaps: [Heap; 5],
     idle_pinned_limit: AtomicUsize,
     staging: Staging,
+    counters: Counters,
     log: Log,
     device: Arc<RawDevice>,
 }
@@ -66,6 +69,7 @@ impl Pool {
                 .map(|kind| Heap::new(&device, kind, mode, idle_pinned_limit)),
             idle_pinned_limit: AtomicUsize::new(idle_pinned_limit),
             staging: Staging::new(&device),
+            counters: Counters::default(),
             log: Log::from_environment()?,
             device,
         }))
@@ -78,6 +82,11 @@ impl Pool {
 
     pub(crate) fn staging(&self) -> &Staging {
         &self.staging
+    }
+
+    #[inline]
+    pub(crate) fn counters(&self) -> &Counters {
+        &self.counters
     }
 
     #[inline]

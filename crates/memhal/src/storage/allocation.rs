@@ -5,7 +5,7 @@ use std::sync::Arc;
 use hal::{Access, BufferFlags, Error, Kind, Result};
 
 use crate::driver::{RawBuffer, RawDevice};
-use crate::order::{Fences, Signal};
+use crate::order::{Fence, Fences};
 use crate::pool::{Block, Pool, PoolHandle};
 use crate::sys::{self, fork};
 
@@ -51,8 +51,9 @@ pub(crate) enum Sharing {
 }
 
 /// Host memory as one more device knows it.
+#[derive(Clone)]
 struct Attachment {
-    buffer: RawBuffer,
+    buffer: Arc<RawBuffer>,
     /// Keeps the device open, so that opening it again by name gives the same one.
     _pool: Arc<Pool>,
     has_warned_of_stale_reads: bool,
@@ -79,6 +80,27 @@ impl Allocation {
     /// An allocation of the same device and kind, with no bytes.
     pub(super) fn empty_twin(&self) -> Self {
         Self::new(self.handle.clone(), self.kind, None)
+    }
+
+    /// Another hold on the same buffers, to be ended by [`free_foreign_now`](Self::free_foreign_now).
+    pub(super) fn alias(&self) -> Self {
+        Self {
+            handle: self.handle.clone(),
+            block: self.block.as_deref().map(Block::alias),
+            attachments: self.attachments.clone(),
+            ..*self
+        }
+    }
+
+    pub(crate) fn label(&self) -> Option<&'static str> {
+        self.block.as_ref()?.label()
+    }
+
+    /// The fence of other drivers' work that conflicts with `access`, if there is any.
+    pub(crate) fn implicit_fence(&self, access: Access) -> Result<Option<Fence>> {
+        let Some(block) = &self.block else { return Ok(None) };
+        let is_idle = block.buffer.poll_implicit_fences(access)?;
+        Ok((!is_idle).then(|| Fence::implicit(&block.buffer, access)))
     }
 
     #[inline]
@@ -132,13 +154,13 @@ impl Allocation {
 
     /// Returns true if its parts may be used at the same time.
     pub(super) fn is_divisible(&self) -> bool {
-        let attached = self.attachments.iter().map(|attachment| &attachment.buffer);
+        let attached = self.attachments.iter().map(|attachment| &*attachment.buffer);
         self.buffer().into_iter().chain(attached).all(RawBuffer::is_divisible)
     }
 
     #[inline]
     pub(crate) fn attachment(&self, device: &RawDevice) -> Option<&RawBuffer> {
-        let mut buffers = self.attachments.iter().map(|attachment| &attachment.buffer);
+        let mut buffers = self.attachments.iter().map(|attachment| &*attachment.buffer);
         buffers.find(|buffer| std::ptr::eq(&**buffer.device(), device))
     }
 
@@ -150,7 +172,7 @@ impl Allocation {
     pub(crate) fn attach(&mut self, pool: &Arc<Pool>) -> Result<()> {
         let Some(buffer) = self.buffer() else { return Ok(()) };
         // SAFETY: every way of freeing the block drops the attachments first.
-        let buffer = unsafe { buffer.attach_to(pool.device())? };
+        let buffer = Arc::new(unsafe { buffer.attach_to(pool.device())? });
         self.attachments.push(Attachment {
             buffer,
             _pool: Arc::clone(pool),
@@ -209,9 +231,8 @@ impl Allocation {
             if Arc::ptr_eq(&frees, self.device().frees()) || !frees.ensure_worker() {
                 attachments_left.push(buffer);
             } else {
-                let detached = Signal::default();
-                block.work.insert(detached.fence());
-                work.clone().then_drop(&frees, (buffer, detached), block.buffer.size());
+                let (bytes, when) = (block.buffer.size(), buffer.when_to_free());
+                block.work.insert(work.clone().then_drop_and_signal(&frees, buffer, bytes, when));
             }
         }
         self.handle.free_unpooled(self.kind, block, attachments_left);

@@ -3,11 +3,13 @@
 //! A `Mem` is a typed [`Region`]: bytes of an [`Allocation`] that are tracked as one. A view is a typed
 //! [`Span`].
 
+mod alias;
 mod allocate;
 mod allocation;
 mod region;
 mod span;
 
+pub(crate) use alias::Alias;
 pub(crate) use allocate::{Contents, Options, layout_of};
 pub(crate) use allocation::{Allocation, Restriction, Sharing};
 pub(crate) use region::Region;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use hal::{Access, Error, Kind, Result};
 
 use super::Allocation;
-use crate::driver::RawBuffer;
+use crate::driver::{RawBuffer, When};
 use crate::order::{Fences, Tracker, Zeroing};
 use crate::pool::{Block, Pool, PoolHandle};
 use crate::sys::sync::Mutex;
@@ -120,7 +120,11 @@ impl Region {
 
     /// Takes the bytes from `at`, which is at most the size, into a region of their own.
     pub(crate) fn split_off(&mut self, at: usize) -> Result<Region> {
-        self.check_divisible()?;
+        self.check_divisible().map(|()| self.split_off_unchecked(at))
+    }
+
+    /// As [`split_off`](Self::split_off), for a region that is known to be divisible.
+    pub(crate) fn split_off_unchecked(&mut self, at: usize) -> Region {
         let tail = Region {
             ownership: Ownership::Part(self.share()),
             offset: self.offset + at,
@@ -128,7 +132,7 @@ impl Region {
             tracker: self.tracker.split(),
         };
         self.size = at;
-        Ok(tail)
+        tail
     }
 
     fn share(&mut self) -> Arc<SharedAllocation> {
@@ -171,7 +175,7 @@ impl Drop for Region {
         if !work.close_external() {
             // The block's next owner could not be ordered after work that has no fence yet.
             let allocation = self.share();
-            return work.then_drop(self.allocation().device().frees(), allocation, 0);
+            return work.then_drop(self.allocation().device().frees(), allocation, 0, When::Soon);
         }
         match &mut self.ownership {
             Ownership::Whole(allocation) => allocation.outlive(work),

@@ -8,7 +8,7 @@ use hal::{Access, Error, Kind, Native, Place, Result};
 use super::{Allocation, Region};
 use crate::driver::{Copier, RawBuffer, RawDevice};
 use crate::order::Use;
-use crate::sys::fork;
+use crate::sys::{self, fork};
 
 #[derive(Clone, Copy)]
 enum Origin<'a> {
@@ -149,6 +149,12 @@ impl<'a> Span<'a> {
     #[inline]
     pub(crate) fn check(self, access: Access) -> Result<()> {
         self.allocation().map_or_else(fork::check, |allocation| allocation.check(access))
+    }
+
+    /// Starts bringing its region's state into the cache.
+    #[inline]
+    pub(crate) fn prefetch(self) {
+        self.region().inspect(|&region| sys::prefetch(region));
     }
 
     /// Its first byte in a plain slice, if it lies in one.

@@ -4,32 +4,34 @@ use std::time::{Duration, Instant};
 
 use super::sync::{hint, thread};
 
-/// Spins at first, then yields, and sleeps once the wait proves long.
+/// Spins at first, and sleeps once the wait proves long.
+///
+/// It never yields: beside other busy threads, a yield gives away a time slice of milliseconds.
 #[derive(Default)]
 pub(crate) struct Backoff {
-    spins: u32,
-    yielding_since: Option<Instant>,
+    since: Option<Instant>,
 }
 
 impl Backoff {
-    const SPINS: u32 = 16;
-    const YIELD_FOR: Duration = Duration::from_millis(2);
-    const SLEEP: Duration = Duration::from_micros(100);
+    const SPIN_FOR: Duration = Duration::from_micros(400);
+    const SLEEP: Duration = Duration::from_micros(50);
 
     pub(crate) fn pause(&mut self) {
         if cfg!(loom) {
             thread::yield_now();
-        } else if self.spins < Self::SPINS {
-            self.spins += 1;
+        } else if self.since.get_or_insert_with(Instant::now).elapsed() < Self::SPIN_FOR {
             (0..4).for_each(|_| hint::spin_loop());
-        } else if self.yielding_since.get_or_insert_with(Instant::now).elapsed() < Self::YIELD_FOR {
-            thread::yield_now();
         } else {
             std::thread::sleep(Self::SLEEP);
         }
     }
 
+    /// The time since the first pause.
+    pub(crate) fn waited(&self) -> Duration {
+        self.since.map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
     pub(crate) fn reset(&mut self) {
-        *self = Self::default();
+        self.since = None;
     }
 }

@@ -5,7 +5,7 @@
 
 use std::num::NonZero;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 /// More threads than this, the caller included, gain nothing on a PCIe 5 link.
 const DEFAULT_THREADS: usize = 12;
@@ -14,6 +14,7 @@ const MOST_CORES: usize = 1024;
 /// Each of these is 0 until it has been set.
 static CHOSEN_THREADS: AtomicUsize = AtomicUsize::new(0);
 static CORES: AtomicUsize = AtomicUsize::new(0);
+static ARE_ASSUMED: AtomicBool = AtomicBool::new(false);
 
 pub(crate) fn set_threads(threads: NonZero<usize>) {
     CHOSEN_THREADS.store(threads.get(), Relaxed);
@@ -21,6 +22,12 @@ pub(crate) fn set_threads(threads: NonZero<usize>) {
 
 pub(crate) fn assume(cores: NonZero<usize>) {
     CORES.store(cores.get().min(MOST_CORES), Relaxed);
+    ARE_ASSUMED.store(true, Relaxed);
+}
+
+/// Returns true if a test has said how many idle cores there are, so that timings mean nothing.
+pub(crate) fn are_assumed() -> bool {
+    ARE_ASSUMED.load(Relaxed)
 }
 
 /// The most threads that may help a caller.
@@ -57,10 +64,31 @@ fn cores() -> usize {
 }
 
 pub(crate) use affinity::remember_process_affinity;
-pub(super) use affinity::use_process_affinity;
+
+/// Where one of memhal's threads may run.
+pub(super) struct Binding {
+    node: Option<u32>,
+}
+
+impl Binding {
+    /// Lets this thread run wherever the process may, whatever its parent was bound to.
+    pub(super) fn to_process() -> Self {
+        affinity::run_near(None);
+        Self { node: None }
+    }
+
+    /// Keeps this thread on `node`, if the process has a core there for each helper.
+    pub(super) fn move_near(&mut self, node: Option<u32>) {
+        if std::mem::replace(&mut self.node, node) != node {
+            affinity::run_near(node);
+        }
+    }
+}
 
 #[cfg(any(target_os = "linux", target_os = "android"))]
 mod affinity {
+    use std::sync::LazyLock;
+
     use rustix::process::Pid;
     use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
@@ -81,9 +109,17 @@ mod affinity {
         known_affinity();
     }
 
-    /// Lets this thread run wherever the process's threads could when they were looked at.
-    pub(in crate::sys) fn use_process_affinity() {
-        _ = known_affinity().map(|mask| sched_setaffinity(None, &mask));
+    /// Lets this thread run on the process's cores of `node`, or else on all of the process's.
+    pub(super) fn run_near(node: Option<u32>) {
+        static NODES: LazyLock<Vec<hal_pages::Node>> = LazyLock::new(hal_pages::nodes);
+        let Some(all) = known_affinity() else { return };
+        let mut near = CpuSet::new();
+        if let Some(node) = node.and_then(|id| NODES.iter().find(|node| node.id() == id)) {
+            let is_ours = |cpu: &&usize| **cpu < CpuSet::MAX_CPU && all.is_set(**cpu);
+            node.cpus().iter().filter(is_ours).for_each(|&cpu| near.set(cpu));
+        }
+        let has_room = near.count() > 0 && near.count() as usize >= super::helper_limit();
+        _ = sched_setaffinity(None, if has_room { &near } else { &all });
     }
 
     fn known_affinity() -> Option<CpuSet> {
@@ -97,7 +133,7 @@ mod affinity {
             return query();
         }
         let thread = std::thread::Builder::new().spawn(move || {
-            use_process_affinity();
+            run_near(None);
             query()
         });
         thread.ok().and_then(|thread| thread.join().ok()).unwrap_or_else(query)
@@ -108,7 +144,7 @@ mod affinity {
 mod affinity {
     pub(crate) fn remember_process_affinity() {}
 
-    pub(in crate::sys) fn use_process_affinity() {}
+    pub(super) fn run_near(_node: Option<u32>) {}
 
     pub(super) fn with_process_affinity(query: fn() -> usize) -> usize {
         query()

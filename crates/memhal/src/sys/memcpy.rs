@@ -20,7 +20,7 @@ impl Stores {
         #[cfg(target_arch = "x86_64")]
         if self == Stores::Streaming && size >= 1024 && is_x86_feature_detected!("avx") {
             // SAFETY: the caller's terms, and the processor has AVX.
-            return unsafe { stream(dst, src, size) };
+            return unsafe { x86::stream(dst, src, size) };
         }
         // SAFETY: the caller's terms.
         unsafe { dst.copy_from_nonoverlapping(src, size) }
@@ -37,47 +37,97 @@ impl Stores {
     }
 }
 
-/// # Safety
-///
-/// As for [`std::ptr::copy_nonoverlapping`], and `size` is at least a cache line.
+/// Starts bringing `value` into the cache, where the processor can.
+#[inline]
+pub(crate) fn prefetch<T>(_value: &T) {
+    #[cfg(target_arch = "x86_64")]
+    x86::prefetch(std::ptr::from_ref(_value).cast(), size_of::<T>());
+}
+
+/// The copy loop is assembly, so that it is as fast in an application's debug build.
 #[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx")]
-unsafe fn stream(dst: *mut u8, src: *const u8, size: usize) {
-    use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch, _mm256_loadu_si256, _mm256_stream_si256};
+mod x86 {
+    use std::arch::asm;
 
     const LINE: usize = 64;
     const PAGE: usize = 4096;
-    // SAFETY: it is given only whole lines within the size, which are aligned in the destination.
-    let copy_line = |at: usize| unsafe {
-        let low = _mm256_loadu_si256(src.add(at).cast());
-        let high = _mm256_loadu_si256(src.add(at + LINE / 2).cast());
-        _mm256_stream_si256(dst.add(at).cast(), low);
-        _mm256_stream_si256(dst.add(at + LINE / 2).cast(), high);
-    };
-    let head = dst.addr().wrapping_neg() % LINE;
-    let pairs = head + (size - head) / (2 * PAGE) * (2 * PAGE);
-    let tail = head + (size - head) / LINE * LINE;
-    // The processor's prefetcher stops at each page's end. Reading two pages at once, and asking for
-    // the next two, keeps more of the source on its way.
-    for pair in (head..pairs).step_by(2 * PAGE) {
-        for row in (pair..pair + PAGE).step_by(2 * LINE) {
-            for at in [row, row + LINE, row + PAGE, row + PAGE + LINE] {
-                #[allow(unused_unsafe, reason = "Rust 1.88 needs it")]
-                // SAFETY: a prefetch reads nothing, and never faults.
-                unsafe {
-                    _mm_prefetch::<_MM_HINT_T1>(src.wrapping_add(at + 2 * PAGE).cast());
-                }
-                copy_line(at);
-            }
+
+    /// # Safety
+    ///
+    /// As for [`std::ptr::copy_nonoverlapping`], and `size` is at least a cache line.
+    #[target_feature(enable = "avx")]
+    pub(super) unsafe fn stream(dst: *mut u8, src: *const u8, size: usize) {
+        let head = dst.addr().wrapping_neg() % LINE;
+        let pairs = (size - head) / (2 * PAGE);
+        let lines = (size - head) % (2 * PAGE) / LINE;
+        let tail = head + pairs * 2 * PAGE + lines * LINE;
+        // SAFETY: the loops touch whole lines between the head and the tail, which are aligned in the
+        // destination. A prefetch reads nothing, and never faults.
+        unsafe {
+            // The processor's prefetcher stops at each page's end. Reading two pages at once, and
+            // asking for the next two, keeps more of the source on its way. The tail goes through
+            // the cache, so its line is asked for first.
+            asm!(
+                "prefetcht0 [{last}]",
+                "jmp 4f",
+                "2:",
+                "mov {rows:e}, {PAGE} / (2 * {LINE})",
+                "3:",
+                r".irp at, 0, {LINE}, {PAGE}, {PAGE}+{LINE}",
+                r"prefetcht1 [{src} + \at + 2 * {PAGE}]",
+                r"vmovdqu ymm0, [{src} + \at]",
+                r"vmovdqu ymm1, [{src} + \at + 32]",
+                r"vmovntdq [{dst} + \at], ymm0",
+                r"vmovntdq [{dst} + \at + 32], ymm1",
+                ".endr",
+                "add {src}, 2 * {LINE}",
+                "add {dst}, 2 * {LINE}",
+                "dec {rows:e}",
+                "jnz 3b",
+                "add {src}, {PAGE}",
+                "add {dst}, {PAGE}",
+                "4:",
+                "sub {pairs}, 1",
+                "jnc 2b",
+                "jmp 6f",
+                "5:",
+                "vmovdqu ymm0, [{src}]",
+                "vmovdqu ymm1, [{src} + 32]",
+                "vmovntdq [{dst}], ymm0",
+                "vmovntdq [{dst} + 32], ymm1",
+                "add {src}, {LINE}",
+                "add {dst}, {LINE}",
+                "6:",
+                "sub {lines}, 1",
+                "jnc 5b",
+                "vzeroupper",
+                dst = inout(reg) dst.add(head) => _,
+                src = inout(reg) src.add(head) => _,
+                pairs = inout(reg) pairs => _,
+                lines = inout(reg) lines => _,
+                last = in(reg) dst.add(size - 1),
+                rows = out(reg) _,
+                LINE = const LINE,
+                PAGE = const PAGE,
+                out("ymm0") _, out("ymm1") _, out("ymm2") _, out("ymm3") _,
+                out("ymm4") _, out("ymm5") _, out("ymm6") _, out("ymm7") _,
+                out("ymm8") _, out("ymm9") _, out("ymm10") _, out("ymm11") _,
+                out("ymm12") _, out("ymm13") _, out("ymm14") _, out("ymm15") _,
+                options(nostack),
+            );
+            dst.copy_from_nonoverlapping(src, head);
+            dst.add(tail).copy_from_nonoverlapping(src.add(tail), size - tail);
         }
     }
-    for at in (pairs..tail).step_by(LINE) {
-        copy_line(at);
-    }
-    // SAFETY: both ends are within the size.
-    unsafe {
-        dst.copy_from_nonoverlapping(src, head);
-        dst.add(tail).copy_from_nonoverlapping(src.add(tail), size - tail);
+
+    #[inline]
+    pub(super) fn prefetch(start: *const u8, size: usize) {
+        for offset in (0..size).step_by(LINE).chain([size.saturating_sub(1)]) {
+            // SAFETY: a prefetch reads nothing, and never faults.
+            unsafe {
+                asm!("prefetcht0 [{}]", in(reg) start.wrapping_add(offset), options(nostack, readonly, preserves_flags));
+            }
+        }
     }
 }
 

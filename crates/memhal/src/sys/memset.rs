@@ -2,7 +2,7 @@
 
 use std::ptr::NonNull;
 
-use super::{cores, thread_pool};
+use super::thread_pool::{self, Workload};
 
 /// What one thread fills or faults in at a time: a huge page, so that no two fault the same one.
 const STRIDE: usize = 2 << 20;
@@ -32,7 +32,7 @@ pub(crate) unsafe fn fill(dst: NonNull<u8>, size: usize, pattern: &[u8]) {
     const LONGEST_STEP: usize = 16 << 10;
     let base = Base(dst);
     let stride = STRIDE.next_multiple_of(pattern.len());
-    thread_pool::for_each(cores::helper_limit(), size.div_ceil(stride), |index| {
+    thread_pool::for_each(Workload::new(size.div_ceil(stride), size), |index| {
         let start = base.at(index * stride);
         let size = stride.min(size - index * stride);
         // SAFETY: these `size` bytes are this thread's alone, and hold a whole number of patterns.
@@ -66,7 +66,7 @@ pub(crate) unsafe fn fault_in(address: NonNull<u8>, size: usize) {
     hal_pages::advise_huge(address, size);
     let base = Base(address);
     let misalignment = address.addr().get() % STRIDE;
-    thread_pool::for_each(cores::helper_limit(), (misalignment + size).div_ceil(STRIDE), |index| {
+    thread_pool::for_each(Workload::new((misalignment + size).div_ceil(STRIDE), size), |index| {
         let start = (index * STRIDE).saturating_sub(misalignment);
         let end = size.min((index + 1) * STRIDE - misalignment);
         // SAFETY: the range is within the bytes, and this thread's alone.

@@ -5,6 +5,7 @@ pub(crate) mod cores;
 pub(crate) mod exit;
 pub(crate) mod fork;
 pub(crate) mod host_function;
+pub(crate) mod jobs;
 mod leak;
 mod memcpy;
 mod memset;
@@ -18,7 +19,7 @@ mod worker;
 
 pub(crate) use backoff::Backoff;
 pub(crate) use leak::leak;
-pub(crate) use memcpy::Stores;
+pub(crate) use memcpy::{Stores, prefetch};
 pub(crate) use memset::{fault_in, fill};
 pub(crate) use spin_lock::SpinLock;
 pub(crate) use user_code::run_user_code;

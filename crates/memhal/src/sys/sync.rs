@@ -16,6 +16,36 @@ use std::sync as base;
 
 use super::rank::Held;
 
+#[cfg(loom)]
+pub(crate) use loom::cell::UnsafeCell;
+
+/// The standard cell, behind the interface of loom's.
+#[cfg(not(loom))]
+pub(crate) struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
+
+#[cfg(not(loom))]
+impl<T> UnsafeCell<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(std::cell::UnsafeCell::new(value))
+    }
+
+    pub(crate) fn with<R>(&self, read: impl FnOnce(*const T) -> R) -> R {
+        read(self.0.get())
+    }
+
+    pub(crate) fn with_mut<R>(&self, write: impl FnOnce(*mut T) -> R) -> R {
+        write(self.0.get())
+    }
+}
+
+/// Runs `body` in every order of its threads that has at most so many preemptions.
+#[cfg(all(test, loom))]
+pub(crate) fn model(preemptions: usize, body: fn()) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = builder.preemption_bound.or(Some(preemptions));
+    builder.check(body);
+}
+
 /// Declares a thread-local `Cell`, which is loom's in the models.
 macro_rules! thread_cell {
     ($(#[$doc:meta])* static $name:ident: $value:ty = $initial:expr;) => {

@@ -28,6 +28,10 @@ impl<T> WaitList<T> {
         self.0.is_empty()
     }
 
+    pub(crate) fn has_any_at(&self, position: Position) -> bool {
+        self.0.range((position, 0)..=(position, u64::MAX)).next().is_some()
+    }
+
     /// Adds an item, and returns the one that had the same key.
     pub(crate) fn insert(&mut self, key: Key, item: T) -> Option<T> {
         self.0.insert(key, item)
@@ -43,10 +47,10 @@ impl<T> WaitList<T> {
         self.0.range(start..).next().map(|(&key, item)| (key, item))
     }
 
-    /// Removes the items of one queue, up to and including those at `position`.
-    pub(crate) fn remove_up_to(&mut self, position: Position) -> Vec<T> {
+    /// Removes the first `most` items of one queue, up to and including those at `position`.
+    pub(crate) fn remove_up_to(&mut self, position: Position, most: usize) -> Vec<T> {
         let range = (Position { sequence: 0, ..position }, 0)..=(position, u64::MAX);
-        let keys: Vec<Key> = self.0.range(range).map(|(&key, _)| key).collect();
+        let keys: Vec<Key> = self.0.range(range).take(most).map(|(&key, _)| key).collect();
         keys.into_iter().filter_map(|key| self.remove(key)).collect()
     }
 
@@ -66,7 +70,7 @@ mod tests {
             list.insert((Position { queue, sequence }, number), number);
         }
         assert_eq!(list.first_from(6).map(|(_, &item)| item), Some(1));
-        assert_eq!(list.remove_up_to(Position { queue: 7, sequence: 2 }), [1, 3, 4]);
+        assert_eq!(list.remove_up_to(Position { queue: 7, sequence: 2 }, 9), [1, 3, 4]);
         assert_eq!(list.items().copied().collect::<Vec<_>>(), [2, 0]);
         assert!(list.first_from(8).is_none());
     }

@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use super::rank;
 use super::sync::{Condvar, Mutex, Wakeup, thread, thread_number};
+use super::{cores, rank};
 
 /// How long the thread outlives its last work.
 const LINGER: Duration = Duration::from_secs(1);
@@ -21,8 +21,8 @@ static STARTED: std::sync::Mutex<Vec<Weak<Shared>>> = std::sync::Mutex::new(Vec:
 /// What a worker is for.
 pub(crate) struct Role {
     pub(crate) thread_name: &'static str,
-    /// The shortest and the longest pause between polls. Between them, the pause is an eighth of the
-    /// time since anything last happened, so polling adds at most that share to a wait.
+    /// The shortest and the longest pause between polls. Between them, the pause is a hundredth of
+    /// the time since anything last happened, so polling adds at most that share to a wait.
     pub(crate) pauses: (Duration, Duration),
     #[cfg_attr(not(unix), allow(dead_code, reason = "only Unix has the exit handler"))]
     pub(crate) at_exit: AtExit,
@@ -32,6 +32,8 @@ pub(crate) struct Role {
 #[derive(PartialEq, Eq)]
 pub(crate) enum AtExit {
     Finish,
+    /// Its steps are short, and may hold the last reference to a device.
+    FinishStep,
     Abandon,
 }
 
@@ -123,6 +125,7 @@ pub(crate) fn run_in_background(task: impl Fn() + Send + 'static) -> bool {
 
 impl Shared {
     fn run(&self, mut step: impl FnMut() -> Step) {
+        cores::Binding::to_process();
         let mut last_activity = Instant::now();
         let mut state = self.state.lock();
         state.thread_number = Some(thread_number());
@@ -141,7 +144,7 @@ impl Shared {
                     last_activity = Instant::now();
                     continue;
                 }
-                Step::Poll => (last_activity.elapsed() / 8).clamp(shortest, longest),
+                Step::Poll => (last_activity.elapsed() / 100).clamp(shortest, longest),
                 Step::Idle => LINGER,
                 Step::Done => break,
             };
@@ -188,6 +191,7 @@ pub(super) fn stop_all() {
     if !is_exiting() {
         wait_while_any(|role, state| match state.thread {
             _ if role.at_exit == AtExit::Abandon => false,
+            thread if role.at_exit == AtExit::FinishStep => thread == Thread::Stepping,
             Thread::Absent => false,
             Thread::Asleep(Step::Idle) => state.is_woken,
             _ => true,

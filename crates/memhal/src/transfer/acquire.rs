@@ -1,6 +1,6 @@
 //! Getting memory ready for use: waiting for its hazards, and writing its first zeros.
 
-use hal::Result;
+use hal::{Access, Result};
 
 use super::{Target, zeroing};
 use crate::driver::Pending;
@@ -10,24 +10,37 @@ use crate::storage::{Allocation, Region, Span};
 /// Orders `target` after all that stands in the way of using `span`.
 #[inline]
 pub(crate) fn acquire(target: Target<'_>, span: Span<'_>, usage: Use) -> Result<()> {
-    match span.tracked() {
-        Some(region) if !region.tracker.is_clear(usage.access()) => {
-            clear_hazards(target, region, usage)
-        }
-        _ => Ok(()),
+    let Some(region) = span.tracked() else { return Ok(()) };
+    match target {
+        _ if region.tracker.is_clear(usage.access()) => Ok(()),
+        Target::Stream(stream) if region.tracker.is_ordered_on(&stream.timeline, usage) => Ok(()),
+        _ => clear_hazards(target, region, usage),
     }
 }
 
 fn clear_hazards(mut target: Target<'_>, region: &Region, usage: Use) -> Result<()> {
     loop {
         let hazards = region.tracker.hazards(usage.access());
-        hazards.fences().try_for_each(|fence| target.wait_for(fence))?;
+        hazards.fences().try_for_each(|fence| match target {
+            Target::Caller if fence.has_ended() => Ok(()),
+            Target::Caller => region.allocation().pool().counters().blocked(|| fence.wait()),
+            // Another reader is queueing the zeros, which takes no longer than a call of our own.
+            Target::Stream(stream) if hazards.zeroing == Zeroing::Running => {
+                stream.timeline.wait_for(fence)
+            }
+            Target::Stream(stream) => stream.wait_for(fence),
+        })?;
         hazards.check_contents(usage)?;
         match hazards.zeroing {
             Zeroing::Done => return Ok(()),
             Zeroing::Needed if usage == Use::Replace => return Ok(()),
             Zeroing::Needed => {
                 if zeroing::zero(target, region, &hazards)? == zeroing::Outcome::NeedsHostWait {
+                    if let Target::Stream(stream) = target
+                        && !region.tracker.poll(Access::Write)?
+                    {
+                        stream.check_may_block("only the CPU can zero this new memory, which its earlier owner's work still uses; await Mem::ready first")?;
+                    }
                     target = Target::Caller;
                 }
             }

@@ -10,6 +10,10 @@ use crate::driver::{InternalQueue, RawDevice, RawEvent};
 use crate::pool::Ring;
 use crate::shape::{Packed, Side};
 
+/// A copy engine serves one queue until that is empty. So that other threads' copies get their turn, the
+/// queue is left to run empty after this many bytes, which is under a millisecond of a fast link.
+const LONGEST_TURN: usize = 40 << 20;
+
 /// Moves one side of a packed copy through a ring, in order and in chunks. Positions count bytes of
 /// the packed stream.
 pub(super) struct DmaChannel<'a> {
@@ -22,6 +26,8 @@ pub(super) struct DmaChannel<'a> {
     in_flight: VecDeque<(usize, RawEvent)>,
     submitted: usize,
     completed: usize,
+    /// Where the queue last had nothing to do.
+    turn_start: usize,
 }
 
 impl<'a> DmaChannel<'a> {
@@ -41,6 +47,7 @@ impl<'a> DmaChannel<'a> {
             in_flight: VecDeque::new(),
             submitted: 0,
             completed: 0,
+            turn_start: 0,
         })
     }
 
@@ -55,7 +62,7 @@ impl<'a> DmaChannel<'a> {
     }
 
     pub(super) fn ring_size(&self) -> usize {
-        self.ring.layout().size
+        self.ring.size()
     }
 
     /// Queues the next chunk, if the bytes up to `ready` make one that is worth a call.
@@ -69,26 +76,24 @@ impl<'a> DmaChannel<'a> {
         ready: usize,
         chunk: usize,
     ) -> Result<bool> {
-        let offset = self.ring.layout().offset(self.submitted);
-        let full = chunk.min(self.ring_size() - offset).min(packed.size() - self.submitted);
+        let ring = self.ring.map();
+        let full = chunk.min(ring.contiguous(self.submitted)).min(packed.size() - self.submitted);
         let size = full.min(ready - self.submitted);
         // A short chunk is better than a link that is about to fall idle.
         if size == 0 || (size < full && (size < SHORTEST_CHUNK || self.in_flight.len() > 1)) {
             return Ok(false);
         }
+        if self.in_flight.is_empty() {
+            self.turn_start = self.submitted;
+        } else if self.submitted - self.turn_start >= LONGEST_TURN {
+            return Ok(false);
+        }
         let range = self.submitted..self.submitted + size;
         self.submitted += size;
         let queue = self.queue.get();
-        // SAFETY: the range fits the ring from its offset, and the caller allows it.
+        // SAFETY: the range is contiguous in the ring, and the caller allows it.
         unsafe {
-            queue_packed(
-                queue,
-                packed,
-                self.side,
-                self.place,
-                self.ring.place().advance(offset),
-                range,
-            )?
+            queue_packed(queue, packed, self.side, self.place, ring.place(range.start), range)?
         };
         // `finish` waits for the last chunk of an upload, which nothing else does.
         if self.side == Side::Source || self.submitted < packed.size() {

@@ -20,6 +20,13 @@ pub(super) fn copying_pool(span: Span<'_>) -> Option<&Pool> {
     }
 }
 
+/// The device that moves the bytes, or else the first that owns an end.
+#[inline]
+pub(super) fn pool_of<'a>(ends: [Span<'a>; 2]) -> Option<&'a Pool> {
+    let owner = || ends.into_iter().find_map(|end| Some(&**end.allocation()?.pool()));
+    ends.into_iter().find_map(copying_pool).or_else(owner)
+}
+
 /// Where one end of a copy starts, and who moves the bytes there.
 #[derive(Clone, Copy)]
 pub(super) enum End<'a> {

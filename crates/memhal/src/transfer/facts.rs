@@ -1,28 +1,31 @@
 //! Finding out what a plan depends on.
 
-use hal::{BufferFlags, Capabilities, Support};
+use hal::{BufferFlags, Capabilities, Kind, Support};
 
 use super::end::copying_pool;
 use super::op::{Op, Work};
-use super::plan::{Endpoint, Facts, Plan, Reach};
+use super::plan::{Endpoint, Facts, Plan, Reach, Route};
+use super::{Blocking, StreamContext};
 use crate::driver::RawDevice;
 use crate::shape::{Shape, Side};
 use crate::storage::Span;
-use crate::sys::cores;
+use crate::sys::thread_pool;
 
-/// The plan of `op` as a blocking call.
-pub(super) fn blocking_plan(op: &Op<'_>) -> Plan {
+/// The plan of `op` as a blocking call, and what callers are told of it.
+pub(super) fn blocking_plan(op: &Op<'_>) -> (Plan, Route) {
     match &op.work {
-        Work::Copy { src, shape } => copy_plan(op.dst, *src, &of_copy(op.dst, *src, shape)),
-        Work::Fill(_) => Plan::for_fill(endpoint(op.dst)),
+        Work::Copy { src, shape } => copy_plan(op.dst, *src, shape),
+        Work::Fill(_) => (Plan::for_fill(endpoint(op.dst)), Route::Direct),
     }
 }
 
-pub(super) fn copy_plan(dst: Span<'_>, src: Span<'_>, facts: &Facts) -> Plan {
-    Plan::for_copy(facts, |side| {
+pub(super) fn copy_plan(dst: Span<'_>, src: Span<'_>, shape: &Shape<'_>) -> (Plan, Route) {
+    let facts = of_copy(dst, src, shape);
+    let plan = Plan::for_copy(&facts, |side| {
         let pool = copying_pool(if side == Side::Source { src } else { dst });
         pool.map_or(Reach::NONE, |pool| reach(pool.device(), dst, src))
-    })
+    });
+    (plan, plan.route(&facts))
 }
 
 pub(super) fn of_copy(dst: Span<'_>, src: Span<'_>, shape: &Shape<'_>) -> Facts {
@@ -31,16 +34,16 @@ pub(super) fn of_copy(dst: Span<'_>, src: Span<'_>, shape: &Shape<'_>) -> Facts 
         src: endpoint(src),
         size: shape.size(),
         runs: shape.count(),
-        has_helpers: cores::helper_limit() > 0,
+        has_helpers: thread_pool::allowed_helpers(shape.size()) > 0,
     }
 }
 
-/// What a stream of `device` can do about `op`.
-pub(super) fn stream_reach(device: &RawDevice, op: &Op<'_>) -> Reach {
+/// What `stream` can do about `op`.
+pub(super) fn stream_reach(stream: &StreamContext, op: &Op<'_>) -> Reach {
     match &op.work {
-        Work::Copy { src, shape } => copy_reach(device, op.dst, *src, shape),
+        Work::Copy { src, shape } => copy_reach(stream, op.dst, *src, shape),
         // Only trying tells whether the backend has such a fill.
-        Work::Fill(_) if may_fill(device, op.dst) => {
+        Work::Fill(_) if may_fill(stream.device(), op.dst) && !refuses(stream, op.dst) => {
             Reach { support: Support::Queued, ..Reach::NONE }
         }
         Work::Fill(_) => Reach::NONE,
@@ -48,16 +51,28 @@ pub(super) fn stream_reach(device: &RawDevice, op: &Op<'_>) -> Reach {
 }
 
 pub(super) fn copy_reach(
-    device: &RawDevice,
+    stream: &StreamContext,
     dst: Span<'_>,
     src: Span<'_>,
     shape: &Shape<'_>,
 ) -> Reach {
+    if refuses(stream, dst) || refuses(stream, src) {
+        return Reach::NONE;
+    }
+    let device = stream.device();
     let mut reach = reach(device, dst, src);
     if !shape.is_aligned(device.info().copy_alignment) {
         reach.support = reach.support.min(Support::Blocking);
     }
     reach
+}
+
+/// Most devices cannot queue work on ordinary host memory. So that a program behaves alike on all, a
+/// stream that never blocks refuses it on the others too.
+pub(super) fn refuses(stream: &StreamContext, span: Span<'_>) -> bool {
+    stream.blocking == Blocking::Refuse
+        && span.kind() == Kind::Host
+        && span.allocation().is_none_or(|owner| owner.attachment(stream.device()).is_none())
 }
 
 fn endpoint(span: Span<'_>) -> Endpoint {

@@ -119,7 +119,7 @@ unsafe fn upload_seed(
         sys::fill(begin_cpu_access(seed, Access::Write)?, size, pattern);
         stream.timeline.queue().copy(start, from, &Shape::Flat(size))
     };
-    scratch.tracker.record(Access::Read, stream.timeline.fence(), Queued::All);
+    scratch.tracker.record(Access::Read, &stream.timeline.fence(), Queued::All);
     queued.map(|()| true)
 }
 

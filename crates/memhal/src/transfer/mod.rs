@@ -8,8 +8,12 @@
 //! | Acquire | `acquire` | The caller or its stream waits for conflicting work, and new memory is zeroed |
 //! | Run | `run`, with `fill`, `pipeline` and `bounce` | A queue or the CPU moves the bytes, or both through staging |
 //! | Release | `executor`, `submission` | Each end's tracker gets a fence, or is cleared |
+//!
+//! A [`Batch`] takes many flat copies through those steps together, and [`offload`] takes a blocking
+//! operation through them on another thread, for an async task.
 
 mod acquire;
+mod batch;
 mod blocks;
 mod bounce;
 mod cpu_access;
@@ -18,19 +22,25 @@ mod end;
 mod executor;
 mod facts;
 mod fill;
+mod observe;
+mod offload;
 mod op;
 mod pipeline;
 mod plan;
 mod run;
+mod slices;
+mod store_choice;
 mod submission;
 mod target;
 mod tuning;
 mod zeroing;
 
 pub(crate) use acquire::{acquire, acquire_whole};
+pub(crate) use batch::Batch;
 pub(crate) use cpu_access::{borrow, end_cpu_access};
 pub(crate) use executor::{copy_flat, execute, route};
+pub(crate) use offload::{offload, ready};
 pub(crate) use op::Op;
 pub use plan::Route;
 pub(crate) use submission::{Submission, submit};
-pub(crate) use target::{StreamContext, Target};
+pub(crate) use target::{Blocking, StreamContext, Target};

@@ -71,9 +71,14 @@ impl<'a> Op<'a> {
         Ok(Self { dst, size: shape.size(), work: Work::Copy { src, shape } })
     }
 
+    /// How it uses its destination.
+    pub(crate) fn dst_usage(&self) -> Use {
+        self.dst.usage_writing(self.size)
+    }
+
     /// Its ends and how it uses them, the source first.
     pub(super) fn uses(&self) -> SmallVec<[(Span<'a>, Use); 2]> {
-        let written = (self.dst, self.dst.usage_writing(self.size));
+        let written = (self.dst, self.dst_usage());
         match self.work {
             Work::Copy { src, .. } => smallvec![(src, Use::Read), written],
             Work::Fill(_) => smallvec![written],

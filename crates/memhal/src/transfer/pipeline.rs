@@ -9,6 +9,7 @@
 //! Helpers wait only for the caller, and the caller takes blocks itself if too few helpers come.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::Instant;
 
 use crossbeam_utils::CachePadded;
 use hal::{Result, Support};
@@ -16,11 +17,12 @@ use hal::{Result, Support};
 use super::blocks::{Blocks, Memory};
 use super::dma_channel::DmaChannel;
 use super::end::End;
+use super::store_choice;
 use super::tuning::Tuning;
 use crate::pool::Ring;
 use crate::shape::{Packed, Shape, Side, try_with_capacity};
 use crate::sys::Backoff;
-use crate::sys::thread_pool::{self, Job, Progress};
+use crate::sys::thread_pool::{self, Job, Progress, Workload};
 
 /// With this many helpers at work, the caller copies no block, so that it never keeps the DMA waiting.
 const ENOUGH_HELPERS: usize = 6;
@@ -36,10 +38,10 @@ impl<'a> Rings<'a> {
     pub(super) fn take(dst: End<'a>, src: End<'a>, size: usize) -> Option<Self> {
         let take = |end, side| {
             let End::Device(pool, place) = end else { return Some(None) };
-            let ring = pool.staging().take_ring(size)?;
+            let ring = pool.staging().take_ring(Tuning::staged(size).ring)?;
             let support = match side {
-                Side::Source => pool.device().copy_support(ring.place(), place),
-                Side::Destination => pool.device().copy_support(place, ring.place()),
+                Side::Source => pool.device().copy_support(ring.map().place(0), place),
+                Side::Destination => pool.device().copy_support(place, ring.map().place(0)),
             };
             (support != Support::No).then_some(Some(ring))
         };
@@ -62,11 +64,24 @@ pub(super) unsafe fn copy(
     let packed = &Packed::new(shape)?;
     let (to, mut outbound) = connect(dst, Side::Destination, rings.dst.as_ref())?;
     let (from, mut inbound) = connect(src, Side::Source, rings.src.as_ref())?;
-    let tuning = Tuning::staged(packed.size());
+    let is_upload = inbound.is_none();
+    let mut tuning = Tuning::staged(packed.size());
+    if is_upload {
+        tuning.stores = store_choice::for_upload(packed.size());
+    }
     let state = PipelineState::new(Blocks { dst: to, src: from, packed, tuning })?;
-    // SAFETY: the caller's terms, and both channels are finished below.
-    let drive = |job: &Job<'_>| unsafe { state.drive(job, &mut inbound, &mut outbound) };
-    let result = thread_pool::share(tuning.helpers, &|| state.copy_next_block(), drive);
+    let drive = |job: &mut Job<'_>| {
+        let start = Instant::now();
+        // SAFETY: the caller's terms, and both channels are finished below.
+        unsafe { state.drive(job, &mut inbound, &mut outbound)? };
+        if is_upload && job.is_typical() {
+            store_choice::learn(packed.size(), tuning.stores, start.elapsed());
+        }
+        Ok(())
+    };
+    let node = [dst, src].into_iter().find_map(|end| end.pool()?.device().info().numa_node);
+    let workload = Workload { node, ..state.blocks.workload() };
+    let result = thread_pool::share(workload, &|| state.copy_next_block(), drive);
     let finished = [inbound, outbound].map(|channel| channel.map_or(Ok(()), DmaChannel::finish));
     finished.into_iter().fold(result, Result::and)
 }
@@ -76,12 +91,12 @@ fn connect<'a>(
     end: End<'a>,
     side: Side,
     ring: Option<&'a Ring<'a>>,
-) -> Result<(Memory, Option<DmaChannel<'a>>)> {
+) -> Result<(Memory<'a>, Option<DmaChannel<'a>>)> {
     match (end, ring) {
         (End::Cpu(address), _) => Ok((Memory::Shaped(address), None)),
         (End::Device(pool, place), Some(ring)) => {
             let channel = DmaChannel::new(pool.device(), side, place, ring)?;
-            Ok((Memory::Ring(ring.address(), ring.layout()), Some(channel)))
+            Ok((Memory::Ring(ring.map()), Some(channel)))
         }
         (End::Device(..), None) => Err(hal::Error::invalid("a staged copy has no ring")),
     }
@@ -128,7 +143,7 @@ impl<'a> PipelineState<'a> {
     /// The channels may move the whole copy, and are finished afterwards.
     unsafe fn drive(
         &self,
-        job: &Job<'_>,
+        job: &mut Job<'_>,
         inbound: &mut Option<DmaChannel<'_>>,
         outbound: &mut Option<DmaChannel<'_>>,
     ) -> Result<()> {
@@ -137,6 +152,8 @@ impl<'a> PipelineState<'a> {
         let mut blocks_done = 0;
         let mut blocks_opened = 0;
         let mut backoff = Backoff::default();
+        let mut is_waiting_for_helper = false;
+        let mut has_copied = false;
         loop {
             while self.done.get(blocks_done).is_some_and(|done| done.load(Ordering::Acquire)) {
                 blocks_done += 1;
@@ -169,11 +186,19 @@ impl<'a> PipelineState<'a> {
                 self.open.store(open, Ordering::Release);
                 blocks_opened = open;
             }
-            if has_moved
-                || (job.helpers() < ENOUGH_HELPERS && self.copy_next_block() == Progress::Worked)
-            {
+            let waited = backoff.waited();
+            // The pool judges its helpers by the caller's own pace, so the caller copies one block at least.
+            if !has_moved && (job.helpers() < ENOUGH_HELPERS || !has_copied) {
+                has_moved = job.work() == Progress::Worked;
+                has_copied |= has_moved;
+            }
+            if has_moved {
+                if std::mem::take(&mut is_waiting_for_helper) {
+                    job.add_wait(waited);
+                }
                 backoff.reset();
             } else {
+                is_waiting_for_helper = blocks_done < blocks_opened;
                 backoff.pause();
             }
         }

@@ -47,6 +47,11 @@ impl Route {
     pub fn is_queued(self) -> bool {
         matches!(self, Route::Direct | Route::Peer)
     }
+
+    /// What a blocking copy's route is called on a stream that cannot queue the copy.
+    pub(super) fn when_not_queued(self) -> Self {
+        if self == Route::Staged { self } else { Route::Blocking }
+    }
 }
 
 impl fmt::Display for Route {
@@ -170,6 +175,13 @@ impl Plan {
             }
             _ => Plan::Driver,
         }
+    }
+
+    /// Returns true if it leaves to the driver what helpers would stage faster, had they room and cores.
+    pub(super) fn is_fallback(self, facts: &Facts) -> bool {
+        let helped = Facts { has_helpers: true, ..*facts };
+        matches!(self, Plan::Driver | Plan::Bounce)
+            && Self::for_copy(&helped, |_| Reach::NONE) == Plan::Rings
     }
 
     /// The plan of a blocking fill.

@@ -3,12 +3,13 @@
 use hal::{Access, Error, ErrorKind, Result};
 
 use super::cpu_access::{begin_cpu_access, end_cpu_access};
-use super::end::{End, copying_pool};
+use super::end::{End, copying_pool, pool_of};
 use super::op::{Op, Work};
 use super::plan::Plan;
 use super::{StreamContext, blocks, bounce, facts, fill, pipeline};
 use crate::driver::{Queue, RawDevice};
 use crate::order::{Fence, Queued};
+use crate::pool::Counter;
 use crate::shape::{Shape, Side};
 use crate::storage::Span;
 use crate::sys;
@@ -24,18 +25,20 @@ pub(super) unsafe fn on_stream(stream: &StreamContext, op: &Op<'_>) -> Result<()
     unsafe { enqueue(op, stream.device(), stream.timeline.queue(), fill::Seed::Queued(stream)) }
 }
 
-/// Runs `op`, and returns when the bytes have arrived.
+/// Runs `op` by its [plan](facts::blocking_plan), and returns when the bytes have arrived.
 ///
 /// # Safety
 ///
 /// The work on both ends has ended, and `op` is not empty.
-pub(super) unsafe fn now(op: &Op<'_>) -> Result<()> {
-    let mut plan = facts::blocking_plan(op);
+pub(super) unsafe fn now(op: &Op<'_>, mut plan: Plan) -> Result<()> {
     loop {
         tracing::trace!(bytes = op.size, ?plan, "running");
         // SAFETY: the caller's terms. Each attempt ends its work, or is the last.
         match unsafe { attempt(op, plan) } {
-            Ok(None) => return Ok(()),
+            Ok(None) => {
+                count_fallback(op, plan);
+                return Ok(());
+            }
             Ok(Some(fallback)) => plan = fallback,
             Err(error) => {
                 hold_if_unproven(op, plan);
@@ -143,6 +146,15 @@ unsafe fn copy_with_cpu(
     Ok(None)
 }
 
+fn count_fallback(op: &Op<'_>, plan: Plan) {
+    if let (Plan::Driver | Plan::Bounce, Work::Copy { src, shape }) = (plan, &op.work)
+        && plan.is_fallback(&facts::of_copy(op.dst, *src, shape))
+        && let Some(pool) = pool_of([op.dst, *src])
+    {
+        pool.counters().add(Counter::DriverFallbacks, 1);
+    }
+}
+
 /// After a failure, keeps for good the ends that a device may still be using.
 #[cold]
 fn hold_if_unproven(op: &Op<'_>, plan: Plan) {
@@ -157,9 +169,9 @@ fn hold_if_unproven(op: &Op<'_>, plan: Plan) {
         };
         if is_exposed && let Some(region) = span.region() {
             // A read outlasts an unfinished zeroing, and a write keeps readers out.
-            region.tracker.record(Access::Read, Fence::Unproven(error.clone()), Queued::Part);
+            region.tracker.record(Access::Read, &Fence::Unproven(error.clone()), Queued::Part);
             if span.shares_region(op.dst) {
-                region.tracker.record(Access::Write, Fence::Unproven(error.clone()), Queued::Part);
+                region.tracker.record(Access::Write, &Fence::Unproven(error.clone()), Queued::Part);
             }
         }
     }

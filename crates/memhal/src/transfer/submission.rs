@@ -4,14 +4,14 @@ use hal::{Access, Error, Result};
 use smallvec::SmallVec;
 
 use super::{StreamContext, Target, acquire};
-use crate::order::{Queued, Ticket, Use};
-use crate::storage::Span;
+use crate::order::{Fence, Queued, Ticket, Use};
+use crate::storage::{Region, Span};
 
 /// The memory that some queued work uses.
 pub(crate) struct Submission<'a> {
     stream: &'a StreamContext,
     ticket: Ticket,
-    uses: SmallVec<[(Span<'a>, Access); 8]>,
+    uses: SmallVec<[(&'a Region, Access); 8]>,
 }
 
 impl<'a> Submission<'a> {
@@ -28,20 +28,22 @@ impl<'a> Submission<'a> {
     #[inline]
     pub(crate) fn acquire(&mut self, span: Span<'a>, usage: Use) -> Result<()> {
         acquire(Target::Stream(self.stream), span, usage)?;
-        self.uses.push((span, usage.access()));
+        // Untracked memory is only kept alive, for which a read is enough.
+        let access = if span.tracked().is_some() { usage.access() } else { Access::Read };
+        if let Some(region) = span.region() {
+            self.uses.push((region, access));
+        }
         Ok(())
     }
 
-    /// Leaves all the memory a fence after the work.
-    pub(crate) fn release(&mut self, queued: Queued) {
+    /// Leaves all the memory a fence after the work, and returns that fence.
+    #[inline]
+    pub(crate) fn release(&mut self, queued: Queued) -> Fence {
         let fence = self.stream.timeline.fence_after(self.ticket);
-        for (span, access) in self.uses.drain(..) {
-            // Untracked memory is only kept alive, for which a read is enough.
-            let access = if span.tracked().is_some() { access } else { Access::Read };
-            if let Some(region) = span.region() {
-                region.tracker.record(access, fence.clone(), queued);
-            }
+        for (region, access) in self.uses.drain(..) {
+            region.tracker.record(access, &fence, queued);
         }
+        fence
     }
 
     /// Fails unless a graph can capture work on `span`.
@@ -69,6 +71,6 @@ pub(crate) fn submit(
     let mut submission = Submission::begin(stream);
     uses.iter().try_for_each(|&(span, usage)| submission.acquire(span, usage))?;
     let result = work();
-    submission.release(if result.is_ok() { Queued::All } else { Queued::Part });
+    submission.release(Queued::of(&result));
     result.and_then(|()| stream.device().check())
 }

@@ -1,7 +1,7 @@
 //! How a copy in which the CPU takes part is cut up and shared out.
 
-use crate::pool::RING_ALIGNMENT;
-use crate::sys::{Stores, cores};
+use crate::pool::SMALLEST_SLAB;
+use crate::sys::Stores;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -10,7 +10,8 @@ const MIB: usize = 1 << 20;
 pub(super) const PARALLEL_FROM: usize = MIB;
 /// A chunk of less than this takes the device less time than the calls that queue it.
 pub(super) const SHORTEST_CHUNK: usize = 256 * KIB;
-const LARGEST_BLOCK: usize = RING_ALIGNMENT;
+/// No block lies in two slabs.
+const LARGEST_BLOCK: usize = SMALLEST_SLAB / 4;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Tuning {
@@ -18,6 +19,8 @@ pub(super) struct Tuning {
     pub(super) block: usize,
     /// What the device is asked to copy at a time, once the pipeline is full.
     pub(super) chunk: usize,
+    /// The staging to go round.
+    pub(super) ring: usize,
     /// Threads beside the caller.
     pub(super) helpers: usize,
     pub(super) stores: Stores,
@@ -25,21 +28,18 @@ pub(super) struct Tuning {
 
 impl Tuning {
     pub(super) fn host(size: usize) -> Self {
-        let helpers = if size < PARALLEL_FROM {
-            0
-        } else {
-            (size / (2 * LARGEST_BLOCK)).min(cores::helper_limit())
-        };
+        let helpers = if size < PARALLEL_FROM { 0 } else { size / (2 * LARGEST_BLOCK) };
         let stores = if size >= 32 * MIB { Stores::Streaming } else { Stores::Cached };
-        Self { block: LARGEST_BLOCK, chunk: size, helpers, stores }
+        Self { block: LARGEST_BLOCK, chunk: size, ring: 0, helpers, stores }
     }
 
     pub(super) fn staged(size: usize) -> Self {
-        let block = if size < 32 * MIB { 32 * KIB } else { 128 * KIB };
         Self {
-            block,
+            block: if size < 32 * MIB { 32 * KIB } else { 128 * KIB },
             chunk: (size / 8).clamp(128 * KIB, 4 * MIB),
-            helpers: (size / (128 * KIB)).min(cores::helper_limit()),
+            // DMA into lines that a core still caches runs at half the speed, so a lap outgrows the caches.
+            ring: size.min(32 * MIB),
+            helpers: size / (256 * KIB),
             stores: Stores::Streaming,
         }
     }

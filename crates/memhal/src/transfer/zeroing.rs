@@ -28,7 +28,7 @@ pub(super) fn zero(target: Target<'_>, region: &Region, hazards: &Hazards) -> Re
         _ if op.size == 0 => Fences::new(),
         Target::Caller => {
             // SAFETY: the hazards have ended, and the claim keeps every other user out.
-            unsafe { run::now(&op)? };
+            unsafe { run::now(&op, facts::blocking_plan(&op).0)? };
             Fences::new()
         }
         Target::Stream(stream) => {
@@ -39,7 +39,7 @@ pub(super) fn zero(target: Target<'_>, region: &Region, hazards: &Hazards) -> Re
                 Ok(Outcome::Handled) => stream.timeline.fence_after(ticket).into(),
                 Ok(Outcome::NeedsHostWait) => return Ok(Outcome::NeedsHostWait),
                 Err(error) => {
-                    region.tracker.record(Access::Read, stream.timeline.fence(), Queued::Part);
+                    region.tracker.record(Access::Read, &stream.timeline.fence(), Queued::Part);
                     return Err(error);
                 }
             }
@@ -53,7 +53,7 @@ pub(super) fn zero(target: Target<'_>, region: &Region, hazards: &Hazards) -> Re
 ///
 /// The stream is ordered after the hazards, and the caller leaves the memory a fence.
 unsafe fn queue_zeros(stream: &StreamContext, op: &Op<'_>, hazards: &Hazards) -> Result<Outcome> {
-    if facts::stream_reach(stream.device(), op).queued_route().is_some() {
+    if facts::stream_reach(stream, op).queued_route().is_some() {
         // SAFETY: the caller's terms.
         match unsafe { run::on_stream(stream, op) } {
             Err(error) if error.kind() == ErrorKind::Unsupported => {}
@@ -79,14 +79,14 @@ unsafe fn copy_zeros(stream: &StreamContext, dst: Span<'_>) -> Result<Outcome> {
         return Ok(Outcome::NeedsHostWait);
     };
     let zeros = Span::of(&scratch);
-    let reach = facts::copy_reach(device, dst, zeros, &Shape::Flat(zeros.size()));
+    let reach = facts::copy_reach(stream, dst, zeros, &Shape::Flat(zeros.size()));
     let (Some(_), Some(to), Some(buffer)) =
         (reach.queued_route(), dst.place_on(device), zeros.buffer())
     else {
         return Ok(Outcome::NeedsHostWait);
     };
     let inherited = scratch.tracker.hazards(Access::Write);
-    inherited.fences().try_for_each(|fence| stream.timeline.wait_for(fence))?;
+    inherited.fences().try_for_each(|fence| stream.wait_for(fence))?;
     end_cpu_access(dst, Access::Write)?;
     // SAFETY: the stream follows all work on both ends, and each copy stays within them.
     let queued = unsafe {
@@ -97,6 +97,6 @@ unsafe fn copy_zeros(stream: &StreamContext, dst: Span<'_>) -> Result<Outcome> {
             })
         })
     };
-    scratch.tracker.record(Access::Write, stream.timeline.fence(), Queued::Part);
+    scratch.tracker.record(Access::Write, &stream.timeline.fence(), Queued::Part);
     queued.map(|()| Outcome::Handled)
 }

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Mutex, mpsc};
 
-use hal::{Allocator, Buffer, Event, Memcpy, Native, Place, Request, Support, Timing};
+use hal::{Allocator, Buffer, BufferFlags, Event, Memcpy, Native, Place, Request, Support, Timing};
 use memhal::{Capabilities, Device, DeviceClass, DeviceInfo, Error, ErrorKind, Kind, Result};
 
 /// The test's hand on the card, and its view of it.
@@ -24,6 +24,16 @@ pub(crate) struct Panel {
     pub(crate) unstaged: AtomicUsize,
     pub(crate) pinned: AtomicUsize,
     pub(crate) peak_pinned: AtomicUsize,
+    /// From now on no wait succeeds, though the queues run on.
+    pub(crate) confirms_nothing: AtomicBool,
+    /// New buffers say that freeing them stalls the device.
+    pub(crate) has_stalling_frees: AtomicBool,
+    /// The next free says that it has begun, and then waits until the sender of this has been dropped.
+    pub(crate) hold_next_free: Mutex<Option<(mpsc::Sender<()>, mpsc::Receiver<()>)>>,
+    pub(crate) buffers: AtomicUsize,
+    pub(crate) queues: AtomicUsize,
+    /// The calls that a real backend would pass on to its driver.
+    pub(crate) calls: AtomicUsize,
 }
 
 pub(crate) fn open() -> (Device, Arc<Panel>) {
@@ -36,6 +46,8 @@ pub(crate) fn open_with(change: impl FnOnce(&mut DeviceInfo)) -> (Device, Arc<Pa
     info.capabilities = Capabilities::POINTERS | Capabilities::HOST_FUNCTIONS;
     info.alignment = 64;
     change(&mut info);
+    // So that any machine runs copies as a large one does.
+    memhal::assume_cores(12.try_into().unwrap());
     let panel = Arc::<Panel>::default();
     let card = Card { host: hal_host::open(), info, panel: Arc::clone(&panel) };
     (Device::from_backend(Box::new(card)).unwrap(), panel)
@@ -62,11 +74,16 @@ unsafe impl Allocator for Card {
         self.panel
             .peak_pinned
             .fetch_max(self.panel.pinned.fetch_add(pinned, SeqCst) + pinned, SeqCst);
-        Ok(Box::new(Memory { inner, pinned, panel: Arc::clone(&self.panel) }))
+        self.panel.calls.fetch_add(1, SeqCst);
+        self.panel.buffers.fetch_add(1, SeqCst);
+        let mut flags = BufferFlags::empty();
+        flags.set(BufferFlags::STALLING_FREE, self.panel.has_stalling_frees.load(SeqCst));
+        Ok(Box::new(Memory { inner, pinned, flags, panel: Arc::clone(&self.panel) }))
     }
 
     fn create_queue(&self) -> Result<Box<dyn Memcpy>> {
         let (inner, panel) = (self.host.create_queue()?, Arc::clone(&self.panel));
+        panel.queues.fetch_add(1, SeqCst);
         Ok(Box::new(Queue { inner, has_failed: AtomicBool::new(false), panel }))
     }
 
@@ -94,6 +111,7 @@ unsafe impl Allocator for Card {
 struct Memory {
     inner: Box<dyn Buffer>,
     pinned: usize,
+    flags: BufferFlags,
     panel: Arc<Panel>,
 }
 
@@ -101,6 +119,10 @@ struct Memory {
 unsafe impl Buffer for Memory {
     fn size(&self) -> usize {
         self.inner.size()
+    }
+
+    fn flags(&self) -> BufferFlags {
+        self.flags
     }
 
     fn host_address(&self) -> Option<NonNull<u8>> {
@@ -114,6 +136,12 @@ unsafe impl Buffer for Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
+        let hold = self.panel.hold_next_free.lock().unwrap().take();
+        if let Some((has_begun, released)) = hold {
+            _ = has_begun.send(());
+            _ = released.recv();
+        }
+        self.panel.buffers.fetch_sub(1, SeqCst);
         self.panel.pinned.fetch_sub(self.pinned, SeqCst);
     }
 }
@@ -132,9 +160,16 @@ struct Queue {
     panel: Arc<Panel>,
 }
 
+impl Drop for Queue {
+    fn drop(&mut self) {
+        self.panel.queues.fetch_sub(1, SeqCst);
+    }
+}
+
 // SAFETY: the host's queue does the work, under the caller's own terms.
 unsafe impl Memcpy for Queue {
     unsafe fn copy(&self, dst: Place<'_>, src: Place<'_>, size: usize) -> Result<()> {
+        self.panel.calls.fetch_add(1, SeqCst);
         if self.panel.fail_next_copy.swap(false, SeqCst) {
             self.has_failed.store(true, SeqCst);
             return Ok(());
@@ -151,29 +186,34 @@ unsafe impl Memcpy for Queue {
     }
 
     unsafe fn fill(&self, dst: &dyn Buffer, range: Range<usize>, pattern: &[u8]) -> Result<()> {
+        self.panel.calls.fetch_add(1, SeqCst);
         self.panel.fills.fetch_add(1, SeqCst);
         // SAFETY: the caller's terms.
         unsafe { self.inner.fill(unwrapped(dst), range, pattern) }
     }
 
     fn record(&self, timing: Timing) -> Result<Box<dyn Event>> {
+        self.panel.calls.fetch_add(1, SeqCst);
         self.panel.captured_events.fetch_add(self.is_capturing()?.into(), SeqCst);
         if self.panel.is_out_of_events.load(SeqCst) {
             return Err(Error::new(ErrorKind::OutOfMemory, "no event is left"));
         }
         Ok(Box::new(Mark {
             inner: self.inner.record(timing)?,
-            has_failed: self.has_failed.load(SeqCst),
+            has_failed: self.has_failed.load(SeqCst) || self.panel.confirms_nothing.load(SeqCst),
         }))
     }
 
     fn wait(&self, event: &dyn Event) -> Result<()> {
+        self.panel.calls.fetch_add(1, SeqCst);
         let mark = event.downcast_ref::<Mark>().ok_or_else(|| Error::unsupported("foreign"))?;
         self.has_failed.fetch_or(mark.has_failed, SeqCst);
         self.inner.wait(&*mark.inner)
     }
 
     fn synchronize(&self) -> Result<()> {
+        self.panel.calls.fetch_add(1, SeqCst);
+        verdict(self.panel.confirms_nothing.load(SeqCst))?;
         self.inner.synchronize().and(verdict(self.has_failed.swap(false, SeqCst)))
     }
 

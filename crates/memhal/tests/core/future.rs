@@ -6,9 +6,7 @@ use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
-use crate::{card, stall};
-
-const PATIENCE: Duration = Duration::from_secs(20);
+use crate::{PATIENCE, card, stall};
 
 struct Bell(mpsc::Sender<()>);
 

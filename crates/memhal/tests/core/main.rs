@@ -1,16 +1,34 @@
 //! What the core promises whatever the backend does, on a simulated card that the tests control.
 #![cfg(test)]
 
+mod asynchronous;
 mod capture;
 mod card;
+mod costs;
 mod failure;
+mod frees;
 mod future;
+mod never_block;
+mod observing;
 mod pool;
 #[cfg(unix)]
 mod process;
 mod staging;
 mod threads;
 mod trim;
+mod user_code;
+
+/// How long a test waits for what should happen at once.
+const PATIENCE: std::time::Duration = std::time::Duration::from_secs(20);
+
+#[track_caller]
+fn eventually(mut is_so: impl FnMut() -> bool) {
+    let start = std::time::Instant::now();
+    while !is_so() {
+        assert!(start.elapsed() < PATIENCE, "it never came true");
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+}
 
 fn random(size: usize) -> Vec<u8> {
     let mut bytes = vec![0; size];

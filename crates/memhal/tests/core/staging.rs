@@ -4,27 +4,19 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use memhal::{Kind, Piece, Route, Rows};
 
-use crate::{card, random};
+use crate::{card, random, stall};
 
 const MIB: usize = 1 << 20;
-
-fn has_helpers() -> bool {
-    let threads = std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1);
-    threads && std::env::var_os("MEMHAL_COPY_THREADS").is_none()
-}
 
 #[test]
 fn a_copy_many_times_the_ring_stays_within_the_limit() {
     let (device, panel) = card::open();
     device.set_staging_limit(MIB).unwrap();
-    // Each copy starts in the ring where the last one ended.
     for size in [9 * MIB + 1, MIB - 3, 5 * MIB + 77] {
         let data = random(size);
         assert!(device.upload(&data).unwrap().to_vec().unwrap() == data);
     }
-    if has_helpers() {
-        assert_eq!((panel.peak_pinned.load(SeqCst), panel.unstaged.load(SeqCst)), (MIB, 0));
-    }
+    assert_eq!((panel.peak_pinned.load(SeqCst), panel.unstaged.load(SeqCst)), (MIB, 0));
     device.trim().unwrap();
     assert_eq!(panel.pinned.load(SeqCst), 0);
 }
@@ -32,15 +24,46 @@ fn a_copy_many_times_the_ring_stays_within_the_limit() {
 #[test]
 fn racing_copies_share_the_limit_and_all_arrive() {
     let (device, panel) = card::open();
+    // One copy alone would take all of this.
+    device.set_staging_limit(8 * MIB).unwrap();
     std::thread::scope(|scope| {
         for _ in 0..6 {
             scope.spawn(|| {
-                let data = random(6 * MIB + fastrand::usize(..MIB));
+                let data = random(9 * MIB + fastrand::usize(..MIB));
                 assert!(device.upload(&data).unwrap().to_vec().unwrap() == data);
             });
         }
     });
-    assert!(panel.peak_pinned.load(SeqCst) <= 64 * MIB);
+    assert!(panel.peak_pinned.load(SeqCst) <= 8 * MIB);
+}
+
+#[test]
+fn queued_uploads_hold_their_staging_and_a_copy_then_falls_back_to_the_driver() {
+    let (device, panel) = card::open();
+    device.set_staging_limit(8 * MIB).unwrap();
+    let (stream, data) = (device.stream().unwrap(), random(8 * MIB));
+    let gate = stall(&stream);
+    let queued: Vec<_> = data.chunks(MIB).map(|part| stream.upload(part).unwrap()).collect();
+    let blocking = device.upload(&[1u8; MIB]).unwrap();
+    assert_eq!((panel.unstaged.load(SeqCst), device.transfer_stats().driver_fallbacks), (MIB, 1));
+    drop(gate);
+    stream.synchronize().unwrap();
+    assert!(queued.iter().flat_map(|mem| mem.to_vec().unwrap()).eq(data));
+    assert!(blocking.to_vec().unwrap() == [1; MIB]);
+    assert_eq!((panel.unstaged.load(SeqCst), panel.peak_pinned.load(SeqCst)), (MIB, 8 * MIB));
+    device.trim().unwrap();
+    assert_eq!(panel.pinned.load(SeqCst), 0);
+}
+
+#[test]
+fn a_batch_of_many_slices_is_staged_on_several_threads() {
+    let (device, panel) = card::open();
+    let (stream, data) = (device.stream().unwrap(), random(9 * MIB));
+    let alloc = |part: &[u8]| stream.alloc(part.len(), Kind::Device).unwrap();
+    let mut tensors: Vec<_> = data.chunks(70_001).map(alloc).collect();
+    stream.copy_batch(tensors.iter_mut().zip(data.chunks(70_001))).unwrap();
+    assert_eq!(panel.unstaged.load(SeqCst), 0);
+    assert!(tensors.iter().flat_map(|mem| mem.to_vec().unwrap()).eq(data));
 }
 
 #[test]

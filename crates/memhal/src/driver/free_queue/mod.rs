@@ -5,10 +5,17 @@
 //! proof that its work has ended, and exactly one thread drops it, with no lock held. An entry whose
 //! work can never be proved over is leaked.
 //!
+//! A free that would stall the device's other users is *put off* before it becomes ready: until the device
+//! is quiet, too much has been put off, or a thread waits for it.
+//!
 //! Two workers take ready entries: one for the driver's objects, and one for the application's
 //! owners, whose destructors may block for good. The workers wait for nobody. A thread that
 //! [drains](FreeQueue::drain) or is [throttled](FreeQueue::throttle) waits for them, unless it is
 //! itself dropping an entry.
+
+mod activity;
+#[cfg(all(test, loom))]
+mod models;
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,11 +25,14 @@ use std::time::{Duration, Instant};
 
 use hal::Result;
 
+pub(crate) use self::activity::{Activity, Running};
 use crate::sys::sync::{Condvar, Mutex, MutexGuard, Wakeup, thread_cell};
 use crate::sys::{self, AtExit, Position, Role, Step, WaitList, Worker, fork, host_function, rank};
 
 /// With more bytes than this ready to be freed, whoever asks for more waits for the worker.
 const MOST_READY_BYTES: usize = 128 << 20;
+/// The most that is put off, unless a sixteenth of the host's memory is less.
+const MOST_PUT_OFF_BYTES: usize = 4 << 30;
 /// What an entry counts as at the least, so that at most 512 small ones are ready.
 const SMALLEST_WEIGHT: usize = MOST_READY_BYTES / 512;
 /// How long a thread that did not ask to wait does so for one free, or for the owners.
@@ -55,6 +65,11 @@ pub(crate) trait Pending: Send + Sync {
 
     /// Blocks until it has ended. Fails if that cannot be waited for, now or ever.
     fn wait(&self) -> Result<()>;
+
+    /// Returns true if a thread that drains another queue is waiting for this free. It takes no lock.
+    fn is_free_awaited(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -64,6 +79,14 @@ pub(crate) enum Readiness {
     WaitingFor(Position),
     /// Its end can never be proved.
     Never,
+}
+
+/// When to drop something whose work has ended.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum When {
+    Soon,
+    /// Dropping it would stall whoever uses the device.
+    WhenQuiet,
 }
 
 /// What a drain does about the application's owners.
@@ -96,6 +119,7 @@ struct Entry {
     payload: Box<dyn Send>,
     bytes: usize,
     after: Option<Arc<dyn Pending>>,
+    when: When,
 }
 
 impl Entry {
@@ -116,6 +140,11 @@ struct Backlog {
 }
 
 impl Backlog {
+    fn add(&mut self, entry: Entry) {
+        self.weight = self.weight.saturating_add(entry.weight());
+        self.ready.insert(entry.id, entry);
+    }
+
     fn has_any_before(&self, cutoff: u64) -> bool {
         let mut firsts = self.ready.keys().next().into_iter().chain(self.in_progress.first());
         firsts.any(|id| id.root < cutoff)
@@ -125,7 +154,16 @@ impl Backlog {
 #[derive(Default)]
 struct State {
     waiting: WaitList<Entry>,
+    put_off: Vec<Entry>,
+    put_off_weight: usize,
     backlogs: [Backlog; 2],
+}
+
+impl State {
+    fn stop_putting_off(&mut self) {
+        self.put_off_weight = 0;
+        self.put_off.drain(..).for_each(|entry| self.backlogs[Class::Driver as usize].add(entry));
+    }
 }
 
 type Guard<'a> = MutexGuard<'a, State, { rank::LEAF }>;
@@ -136,6 +174,8 @@ pub(crate) struct FreeQueue {
     /// Notified after each entry has been dropped.
     freed: Condvar,
     workers: [Worker; 2],
+    activity: Activity,
+    most_put_off: usize,
 }
 
 impl FreeQueue {
@@ -145,7 +185,15 @@ impl FreeQueue {
             state: Mutex::default(),
             freed: Condvar::default(),
             workers: ROLES.each_ref().map(Worker::new),
+            activity: Activity::default(),
+            most_put_off: hal_pages::total_memory()
+                .map_or(MOST_PUT_OFF_BYTES, |total| MOST_PUT_OFF_BYTES.min(total / 16)),
         })
+    }
+
+    #[inline]
+    pub(crate) fn activity(&self) -> &Activity {
+        &self.activity
     }
 
     /// Drops `payload`, which holds `bytes` of memory, once the work of `after` has ended.
@@ -154,12 +202,14 @@ impl FreeQueue {
         payload: Box<dyn Send>,
         bytes: usize,
         after: Option<Arc<dyn Pending>>,
+        when: When,
     ) {
-        self.enqueue(Class::Driver, Entry { id: next_id(), payload, bytes, after });
+        self.enqueue(Class::Driver, Entry { id: next_id(), payload, bytes, after, when });
     }
 
     pub(super) fn push_owner(self: &Arc<Self>, payload: Box<dyn Send>) {
-        self.enqueue(Class::Owner, Entry { id: next_id(), payload, bytes: 0, after: None });
+        let entry = Entry { id: next_id(), payload, bytes: 0, after: None, when: When::Soon };
+        self.enqueue(Class::Owner, entry);
     }
 
     /// Returns true if a thread is there to free the driver's objects.
@@ -198,7 +248,8 @@ impl FreeQueue {
             if owners == Owners::Drop && self.free_next(Class::Owner, cutoff) {
                 continue;
             }
-            let state = self.state.lock();
+            let mut state = self.state.lock();
+            state.stop_putting_off();
             let is_due = |it: &&Entry| it.id.root < cutoff && !cannot_wait_for.contains(&it.id);
             let waiting = state.waiting.items().find(is_due);
             let [driver, owner] = &state.backlogs;
@@ -241,11 +292,18 @@ impl FreeQueue {
 
     fn file(&self, mut state: Guard<'_>, class: Class, entry: Entry, readiness: Readiness) {
         match readiness {
-            Readiness::Ready => {
-                let backlog = &mut state.backlogs[class as usize];
-                backlog.weight = backlog.weight.saturating_add(entry.weight());
-                backlog.ready.insert(entry.id, entry);
+            Readiness::Ready if entry.when == When::WhenQuiet => {
+                if state.put_off.is_empty() {
+                    // The quiet time counts from now.
+                    self.activity.note_use();
+                }
+                state.put_off_weight = state.put_off_weight.saturating_add(entry.weight());
+                state.put_off.push(entry);
+                if state.put_off_weight > self.most_put_off {
+                    state.stop_putting_off();
+                }
             }
+            Readiness::Ready => state.backlogs[class as usize].add(entry),
             Readiness::WaitingFor(position) => {
                 state.waiting.insert((position, entry.id.number), entry);
             }
@@ -272,6 +330,7 @@ impl FreeQueue {
     fn step(&self, class: Class) -> Step {
         if class == Class::Driver {
             self.poll_waiting();
+            self.poll_put_off();
         }
         let start = Instant::now();
         while self.free_next(class, u64::MAX) {
@@ -282,10 +341,24 @@ impl FreeQueue {
         let state = self.state.lock();
         if !state.backlogs[class as usize].ready.is_empty() {
             Step::Continue
-        } else if class == Class::Driver && !state.waiting.is_empty() {
+        } else if class == Class::Driver && !(state.waiting.is_empty() && state.put_off.is_empty())
+        {
             Step::Poll
         } else {
             Step::Idle
+        }
+    }
+
+    fn poll_put_off(&self) {
+        let state = self.state.lock();
+        if state.put_off.is_empty() {
+            return;
+        }
+        let is_awaited =
+            state.put_off.iter().flat_map(|it| &it.after).any(|it| it.is_free_awaited());
+        drop(state);
+        if is_awaited || sys::exit::has_begun() || self.activity.is_quiet() {
+            self.state.lock().stop_putting_off();
         }
     }
 

@@ -64,7 +64,7 @@ impl<'a> LentMemory<'a> {
         if span.size() > 0
             && let Some(region) = span.region()
         {
-            region.tracker.record(access, fence, Queued::Part);
+            region.tracker.record(access, &fence, Queued::Part);
         }
         lent
     }

@@ -101,7 +101,7 @@ impl SharedStream {
             Err(refused) => return Err(Refused::new(refused.into(), slice)),
         };
         owner.take(slice);
-        mem.region.tracker.record(Access::Write, self.timeline().fence(), Queued::All);
+        mem.region.tracker.record(Access::Write, &self.timeline().fence(), Queued::All);
         Ok(mem)
     }
 

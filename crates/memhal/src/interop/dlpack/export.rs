@@ -249,7 +249,7 @@ impl<T: Pod> Mem<T> {
         transfer::submit(&stream.context, &[(span, access.into())], || Ok(()))?;
         self.region.tracker.record(
             Access::Write,
-            Fence::external(Arc::new(consumer), Access::Write),
+            &Fence::external(Arc::new(consumer), Access::Write),
             Queued::Part,
         );
         Ok(())

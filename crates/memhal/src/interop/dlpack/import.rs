@@ -55,7 +55,7 @@ impl<T: Pod> Mem<T> {
             allocation.restriction = Some(Restriction::ReadOnlyTensor);
         }
         if let Some(event) = produced {
-            mem.region.tracker.record(Access::Write, event.fence, Queued::All);
+            mem.region.tracker.record(Access::Write, &event.fence, Queued::All);
         }
         Ok(mem)
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use hal::Result;
 
 use super::Heap;
-use crate::driver::Pending;
+use crate::driver::{Pending, When};
 use crate::order::Signal;
 use crate::pool::arena::{Arena, Evicted, Retired};
 use crate::pool::policy::Class;
@@ -63,12 +63,14 @@ impl Heap {
     /// Frees `bytes` of vacant slabs, which have proved too short, ahead of allocating a longer one.
     pub(super) fn release_outgrown(&self, bytes: usize) {
         let slabs = self.arena().retire(bytes, |class, _| class == Class::Large);
-        let (idle, busy): (Vec<_>, _) = slabs.into_iter().partition(|(_, work)| work.have_ended());
-        self.free_slabs(busy);
+        let is_due =
+            |(slab, work): &Retired| work.have_ended() && slab.buffer.when_to_free() == When::Soon;
+        let (idle, later): (Vec<_>, _) = slabs.into_iter().partition(is_due);
+        self.free_slabs(later);
         if idle.iter().any(|(slab, _)| !slab.buffer.frees_quickly()) {
             let signal = Signal::default();
             let freed = signal.waiter();
-            self.device.frees().push(Box::new((idle, signal)), bytes, None);
+            self.device.frees().push(Box::new((idle, signal)), bytes, None, When::Soon);
             freed.wait_at_most(GRACE);
         }
     }
@@ -77,8 +79,8 @@ impl Heap {
     pub(super) fn free_slabs(&self, slabs: Vec<Retired>) {
         for (slab, work) in slabs {
             if !(slab.buffer.frees_quickly() && work.have_ended()) {
-                let bytes = slab.buffer.size();
-                work.then_drop(self.device.frees(), slab, bytes);
+                let (bytes, when) = (slab.buffer.size(), slab.buffer.when_to_free());
+                work.then_drop(self.device.frees(), slab, bytes, when);
             }
         }
     }
@@ -92,7 +94,7 @@ impl Drop for Heap {
         }
         let (segments, work) = arena.dismantle();
         if !segments.is_empty() {
-            work.then_drop(self.device.frees(), segments, self.budget.reserved());
+            work.then_drop(self.device.frees(), segments, self.budget.reserved(), When::Soon);
         }
     }
 }

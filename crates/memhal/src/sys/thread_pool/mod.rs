@@ -1,32 +1,33 @@
 //! The threads that help with copies: started on first need, asleep between jobs, gone when unused.
 //!
-//! A caller claims a [`JobSlot`], posts a borrowed task there, and *opens* the slot for some number of
-//! helpers. A helper *joins* by moving one from the slot's vacancies to its running count, calls the
-//! task again and again, and *leaves* by undoing that. The caller *closes* the slot and waits until the
-//! running count is zero.
-//!
-//! The invariant: a task is called only by a helper that counts as running, so the borrow outlives
-//! every call. Helpers never wait for a caller or for each other while they count as running, except
-//! by polling a task that answers [`Progress::Blocked`], and closing ends that.
+//! A job is a task that does one unit of work for each call. Its caller posts it in a `slot`, works on
+//! it too, and returns when the last `helper` has left. Callers share the helpers evenly, and get only as
+//! many as their `allowance` says are worth having.
 
-use std::cell::UnsafeCell;
+mod allowance;
+mod helper;
+#[cfg(all(test, loom))]
+mod models;
+mod slot;
+
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
 
+use self::allowance::{Allowance, Outcome};
+use self::slot::JobSlot;
 use super::sync::atomic::{AtomicU32, AtomicUsize, Ordering, fence};
 use super::sync::{Condvar, Mutex, Wakeup, thread};
-use super::{Backoff, cores, rank};
+use super::{cores, rank};
 
-/// How long a helper looks for the next job before it sleeps: about the cost of waking it.
-const SPIN_FOR: Duration = if cfg!(loom) { Duration::ZERO } else { Duration::from_micros(200) };
 /// How long a helper sleeps before it ends.
 const LINGER: Duration = Duration::from_secs(3);
 /// How many jobs can have helpers at once.
 const SLOTS: usize = if cfg!(loom) { 2 } else { u32::BITS as usize };
 
 static POOL: LazyLock<Arc<ThreadPool>> = LazyLock::new(Arc::default);
+static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
 
 /// What one call of a task achieved.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,41 +42,141 @@ pub(crate) enum Progress {
 
 type Task<'a> = &'a (dyn Fn() -> Progress + Sync);
 
-/// A slot's counts, in one word so that they change together.
+/// What the pool is told of a job.
 #[derive(Clone, Copy)]
-struct Counts(u32);
+pub(crate) struct Workload {
+    pub(crate) units: usize,
+    /// The most helpers that it can use.
+    pub(crate) helpers: usize,
+    /// The bytes of memory that it writes. `None` if its units wait for something else, such as a disk,
+    /// so that helpers are worth having on a busy machine too.
+    pub(crate) bytes: Option<usize>,
+    /// The NUMA node that the helpers should be near.
+    pub(crate) node: Option<u32>,
+}
 
-impl Counts {
-    const VACANCY: u32 = 1;
-    const RUNNING: u32 = 1 << 15;
-    const OPEN: u32 = 1 << 30;
-
-    fn is_open(self) -> bool {
-        self.0 & Self::OPEN != 0
-    }
-
-    fn running(self) -> u32 {
-        self.0 % Self::OPEN / Self::RUNNING
-    }
-
-    fn vacancies(self) -> u32 {
-        if self.is_open() { self.0 % Self::RUNNING } else { 0 }
+impl Workload {
+    /// So many units, which write `bytes` in all, for as many helpers as there are.
+    pub(crate) fn new(units: usize, bytes: usize) -> Self {
+        Self { units, helpers: usize::MAX, bytes: Some(bytes), node: None }
     }
 }
 
-#[derive(Default)]
-struct JobSlot {
-    counts: AtomicU32,
-    task: UnsafeCell<Option<Task<'static>>>,
+/// A short job loses to one stalled helper where a long one still gains, so each size has its own.
+fn allowance_for(bytes: usize) -> Option<&'static Allowance> {
+    static ALLOWANCES: [Allowance; 3] = [const { Allowance::new() }; 3];
+    let class = usize::from(bytes >= 4 << 20) + usize::from(bytes >= 64 << 20);
+    (!cores::are_assumed()).then(|| &ALLOWANCES[class])
 }
 
-// SAFETY: the slot's one owner writes the task while the slot is closed and no helper runs, and only
-// running helpers read it.
-unsafe impl Sync for JobSlot {}
+/// The most helpers that are worth having now, for a job that writes `bytes`.
+pub(crate) fn allowed_helpers(bytes: usize) -> usize {
+    let allowed = allowance_for(bytes).map_or(usize::MAX, |it| it.helpers(|| EPOCH.elapsed()));
+    allowed.min(cores::helper_limit())
+}
 
-impl JobSlot {
-    fn counts(&self) -> Counts {
-        Counts(self.counts.load(Ordering::Relaxed))
+/// Runs `drive` on this thread, while helpers call `task` again and again.
+///
+/// No helper may come, so `drive` must be able to finish the work alone.
+pub(crate) fn share<R>(
+    workload: Workload,
+    task: Task<'_>,
+    drive: impl FnOnce(&mut Job<'_>) -> R,
+) -> R {
+    let limit = cores::helper_limit();
+    let helpers = workload.helpers.min(workload.bytes.map_or(limit, allowed_helpers));
+    POOL.share(Workload { helpers, ..workload }, limit, task, drive)
+}
+
+/// Runs `work` once for each index of a unit, on this thread and on helpers.
+pub(crate) fn for_each(workload: Workload, work: impl Fn(usize) + Sync) {
+    if workload.units <= 1 {
+        return (0..workload.units).for_each(work);
+    }
+    let next = AtomicUsize::new(0);
+    let task = || {
+        let index = next.fetch_add(1, Ordering::Relaxed);
+        if index >= workload.units {
+            return Progress::Finished;
+        }
+        work(index);
+        Progress::Worked
+    };
+    let helpers = workload.helpers.min(workload.units - 1);
+    share(Workload { helpers, ..workload }, &task, |job| while job.work() == Progress::Worked {});
+}
+
+/// Runs `task` so many times, on as many threads as may help.
+pub(crate) fn repeat(times: usize, task: &(dyn Fn() + Sync)) {
+    for_each(Workload { bytes: None, ..Workload::new(times, 0) }, |_| task());
+}
+
+/// A posted task. Dropping it waits for its helpers to leave.
+pub(crate) struct Job<'a> {
+    pool: &'a ThreadPool,
+    task: Task<'a>,
+    workload: Workload,
+    /// Its slot, unless it gets no help.
+    index: Option<usize>,
+    is_typical: bool,
+    own_units: u32,
+    own_time: Duration,
+    helpers_cost: Duration,
+}
+
+impl Job<'_> {
+    /// How many helpers are running the task now.
+    pub(crate) fn helpers(&self) -> usize {
+        self.index.map_or(0, |index| self.pool.slots[index].counts().running())
+    }
+
+    /// Returns true if its time says something of the machine: it started no thread, and ran alone.
+    pub(crate) fn is_typical(&self) -> bool {
+        self.is_typical && self.pool.callers.load(Ordering::Relaxed) == 1
+    }
+
+    /// Calls the task on this thread.
+    pub(crate) fn work(&mut self) -> Progress {
+        let start = Instant::now();
+        let progress = (self.task)();
+        if progress == Progress::Worked {
+            self.own_units = self.own_units.saturating_add(1);
+            self.own_time += start.elapsed();
+        }
+        progress
+    }
+
+    /// Notes time that the caller spent waiting for a helper's unit.
+    pub(crate) fn add_wait(&mut self, time: Duration) {
+        self.helpers_cost += time;
+    }
+
+    fn outcome(&self) -> Option<Outcome> {
+        let pace = self.own_time.checked_div(self.own_units).filter(|_| self.is_typical())?;
+        let their_units = u32::try_from(self.workload.units).ok()?.saturating_sub(self.own_units);
+        Some(Outcome {
+            helpers: self.workload.helpers,
+            cost: self.helpers_cost,
+            saved: pace.saturating_mul(their_units),
+        })
+    }
+}
+
+impl Drop for Job<'_> {
+    fn drop(&mut self) {
+        if let Some(index) = self.index {
+            let start = Instant::now();
+            self.pool.slots[index].close_and_wait();
+            self.add_wait(start.elapsed());
+            // Pairs with the next owner's claim, which overwrites the task.
+            self.pool.claimed.fetch_and(!(1 << index), Ordering::Release);
+            if let Some(allowance) = self.workload.bytes.and_then(allowance_for)
+                && let Some(outcome) = self.outcome()
+            {
+                allowance.learn(outcome, EPOCH.elapsed());
+            }
+        }
+        self.pool.callers.fetch_sub(1, Ordering::Relaxed);
     }
 }
 
@@ -84,6 +185,8 @@ struct ThreadPool {
     slots: [CachePadded<JobSlot>; SLOTS],
     /// A bit for each slot that a caller owns.
     claimed: CachePadded<AtomicU32>,
+    /// The jobs under way, with helpers or without.
+    callers: CachePadded<AtomicUsize>,
     /// The threads that exist, and those of them that are asleep.
     threads: AtomicUsize,
     sleepers: AtomicUsize,
@@ -91,85 +194,38 @@ struct ThreadPool {
     wake: Condvar,
 }
 
-/// A posted task. Dropping it waits for its helpers to leave.
-pub(crate) struct Job<'pool> {
-    pool: &'pool ThreadPool,
-    /// `None` if the job gets no help.
-    index: Option<usize>,
-}
-
-impl Job<'_> {
-    /// How many helpers are running the task now.
-    pub(crate) fn helpers(&self) -> usize {
-        self.index.map_or(0, |index| self.pool.slots[index].counts().running() as usize)
-    }
-}
-
-impl Drop for Job<'_> {
-    fn drop(&mut self) {
-        let Some(index) = self.index else { return };
-        let counts = &self.pool.slots[index].counts;
-        counts.fetch_and(!Counts::OPEN, Ordering::Relaxed);
-        let mut backoff = Backoff::default();
-        // Pairs with each helper's leaving, so that what the helpers wrote is visible here.
-        while Counts(counts.load(Ordering::Acquire)).running() > 0 {
-            backoff.pause();
-        }
-        // Pairs with the next owner's claim, which overwrites the task.
-        self.pool.claimed.fetch_and(!(1 << index), Ordering::Release);
-    }
-}
-
-/// Runs `drive` on this thread, while up to `helpers` others call `task` again and again.
-///
-/// No helper may come, so `drive` must be able to finish the work alone.
-pub(crate) fn share<R>(helpers: usize, task: Task<'_>, drive: impl FnOnce(&Job<'_>) -> R) -> R {
-    POOL.share(helpers, cores::helper_limit(), task, drive)
-}
-
-/// Runs `work` once for each index below `count`, on this thread and on up to `helpers` others.
-pub(crate) fn for_each(helpers: usize, count: usize, work: impl Fn(usize) + Sync) {
-    let next = AtomicUsize::new(0);
-    let task = || {
-        let index = next.fetch_add(1, Ordering::Relaxed);
-        if index >= count {
-            return Progress::Finished;
-        }
-        work(index);
-        Progress::Worked
-    };
-    share(helpers.min(count.saturating_sub(1)), &task, |_| while task() == Progress::Worked {});
-}
-
-/// Runs `task` so many times, on as many threads as may help.
-pub(crate) fn repeat(times: usize, task: &(dyn Fn() + Sync)) {
-    for_each(cores::helper_limit(), times, |_| task());
-}
-
 impl ThreadPool {
     fn share<R>(
         self: &Arc<Self>,
-        helpers: usize,
-        thread_limit: usize,
+        workload: Workload,
+        limit: usize,
         task: Task<'_>,
-        drive: impl FnOnce(&Job<'_>) -> R,
+        drive: impl FnOnce(&mut Job<'_>) -> R,
     ) -> R {
-        let index = if helpers > 0 { self.claim_slot() } else { None };
-        let job = Job { pool: self, index };
-        if let Some(slot) = index.map(|index| &self.slots[index]) {
-            // SAFETY: this thread owns the slot, which is closed. Only running helpers call the task,
-            // and dropping the job waits for them before the borrow ends.
-            unsafe {
-                *slot.task.get() = Some(std::mem::transmute::<Task<'_>, Task<'static>>(task))
-            };
-            // Pairs with a helper's joining, which then reads the task.
-            slot.counts.store(Counts::OPEN | helpers as u32, Ordering::Release);
+        // Callers copy too, so together with their helpers they stay within the limit.
+        let callers = self.callers.fetch_add(1, Ordering::Relaxed) + 1;
+        let helpers = workload.helpers.min(((limit + 1) / callers).saturating_sub(1));
+        let mut job = Job {
+            pool: self,
+            task,
+            workload: Workload { helpers, ..workload },
+            index: if helpers > 0 { self.claim_slot() } else { None },
+            is_typical: callers == 1,
+            own_units: 0,
+            own_time: Duration::ZERO,
+            helpers_cost: Duration::ZERO,
+        };
+        if let Some(index) = job.index {
+            // SAFETY: this thread has claimed the slot, and dropping the job closes it.
+            unsafe { self.slots[index].open(task, helpers, workload.node) };
             // Pairs with the fence in `sleep`: the helper sees the job, or this thread sees the sleeper.
             fence(Ordering::SeqCst);
+            let start = Instant::now();
             self.wake_two();
-            self.spawn_helpers(thread_limit);
+            job.helpers_cost = start.elapsed();
+            job.is_typical &= self.spawn_helpers(limit) == 0;
         }
-        drive(&job)
+        drive(&mut job)
     }
 
     fn claim_slot(&self) -> Option<usize> {
@@ -191,19 +247,22 @@ impl ThreadPool {
         vacant.min_by_key(|slot| slot.counts().running())
     }
 
-    /// Starts threads until every job can have its helpers, or the limit is reached.
-    fn spawn_helpers(self: &Arc<Self>, limit: usize) {
+    /// Starts threads until every job can have its helpers, or the limit is reached. Returns how many.
+    fn spawn_helpers(self: &Arc<Self>, limit: usize) -> usize {
         let counts = self.claimed_slots().map(JobSlot::counts);
-        let wanted = limit.min(counts.map(|it| (it.running() + it.vacancies()) as usize).sum());
+        let wanted = limit.min(counts.map(|it| it.running() + it.vacancies()).sum());
         let one_more = |threads| (threads < wanted).then_some(threads + 1);
+        let mut started = 0;
         while self.threads.fetch_update(Ordering::Relaxed, Ordering::Relaxed, one_more).is_ok() {
             let pool = Arc::clone(self);
             if thread::Builder::new().name("memhal-copy".into()).spawn(move || pool.help()).is_err()
             {
                 self.threads.fetch_sub(1, Ordering::Relaxed);
-                return;
+                break;
             }
+            started += 1;
         }
+        started
     }
 
     /// Waking a thread costs the waker microseconds, so each wakes two and the rest follow as a tree.
@@ -213,48 +272,6 @@ impl ThreadPool {
             self.wake.notify_one();
             self.wake.notify_one();
         }
-    }
-
-    /// A helper's whole life.
-    fn help(&self) {
-        cores::use_process_affinity();
-        let mut idle_since = Instant::now();
-        loop {
-            if let Some(slot) = self.neediest_slot() {
-                self.work_at(slot);
-                idle_since = Instant::now();
-            } else if idle_since.elapsed() < SPIN_FOR {
-                // The scheduler often wakes a helper on its waker's core, which spinning would take away.
-                thread::yield_now();
-            } else if self.sleep() == Wakeup::TimedOut {
-                self.threads.fetch_sub(1, Ordering::Relaxed);
-                return;
-            } else if self.neediest_slot().is_some_and(|slot| slot.counts().vacancies() > 1) {
-                self.wake_two();
-            }
-        }
-    }
-
-    /// Joins a job, and runs its task until it is over or another job has far fewer helpers.
-    fn work_at(&self, slot: &JobSlot) {
-        let join = |counts| {
-            (Counts(counts).vacancies() > 0).then(|| counts - Counts::VACANCY + Counts::RUNNING)
-        };
-        if slot.counts.fetch_update(Ordering::Acquire, Ordering::Relaxed, join).is_err() {
-            return;
-        }
-        // SAFETY: the task was written before the slot opened, and stays while a helper runs.
-        let task = unsafe { *slot.task.get() };
-        let is_needier = |other: &JobSlot| other.counts().running() + 1 < slot.counts().running();
-        let mut backoff = Backoff::default();
-        while slot.counts().is_open() && !self.neediest_slot().is_some_and(is_needier) {
-            match task.map_or(Progress::Finished, |task| task()) {
-                Progress::Worked => backoff.reset(),
-                Progress::Blocked => backoff.pause(),
-                Progress::Finished => _ = slot.counts.fetch_and(!Counts::OPEN, Ordering::Relaxed),
-            }
-        }
-        slot.counts.fetch_sub(Counts::RUNNING - Counts::VACANCY, Ordering::Release);
     }
 
     fn sleep(&self) -> Wakeup {

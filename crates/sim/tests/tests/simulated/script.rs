@@ -3,6 +3,7 @@
 //! A step returns the first error that it meets. Whenever memhal reports success, the step checks
 //! the bytes, and panics if they are wrong.
 
+use futures_lite::future::block_on;
 use memhal::{
     Access, Advice, AllocOptions, Capabilities, Device, Kind, Location, Mem, Native, Piece, Result,
     Rows,
@@ -18,6 +19,8 @@ pub(crate) const STEPS: &[(&str, Step)] = &[
     ("streams", streams),
     ("staging", staging),
     ("shapes", shapes),
+    ("uploads", uploads),
+    ("awaits", awaits),
     ("fills", fills),
     ("attach", attach),
     ("launch", launch),
@@ -92,6 +95,26 @@ fn shapes(device: &Device, _: &Device) -> Result<()> {
     stream.copy_pieces_within(&mut mem, &[Piece { dst: 3001, src: 2049, len: 50 }])?;
     model.copy_within(2049..2099, 3001);
     expect(&mem, &model)
+}
+
+fn uploads(device: &Device, _: &Device) -> Result<()> {
+    let options = memhal::StreamOptions::new().priority(memhal::Priority::High);
+    let (stream, bytes) = (device.stream_with(options)?, noise(LEN));
+    let blocks = stream.upload(&bytes)?.into_blocks(LEN / 2)?;
+    let mut swapped = stream.alloc(LEN, Kind::Pinned)?.into_blocks(LEN / 2)?;
+    stream.copy_batch(swapped.iter_mut().zip(blocks.iter().rev()))?;
+    expect(&swapped[0], &bytes[LEN / 2..])?;
+    expect(&swapped[1], &bytes[..LEN / 2])
+}
+
+fn awaits(device: &Device, other: &Device) -> Result<()> {
+    let bytes = noise(LEN);
+    let mut near = block_on(device.upload_async(bytes.clone()))?;
+    device.stream()?.fill(near.view_mut(..64)?, 7)?;
+    let mut far = other.alloc(LEN, Kind::Device)?;
+    block_on(far.copy_from_async(&near))?;
+    assert!(block_on(far.to_vec_async())? == [&[7; 64], &bytes[64..]].concat());
+    Ok(())
 }
 
 fn fills(device: &Device, _: &Device) -> Result<()> {

@@ -1,0 +1,44 @@
+//! Random uploads, and batches between the blocks of a buffer and other memory.
+
+use anyhow::Result;
+use fastrand::Rng;
+use memhal::{Error, ErrorKind, Stream, View};
+
+use super::slot::{Slot, random_bytes};
+
+pub(super) fn copy(mut dst: Slot, src: &Slot, stream: &Stream, rng: &mut Rng) -> Result<Slot> {
+    if dst.model.is_empty() || rng.bool() {
+        let range = dst.range(rng);
+        rng.fill(&mut dst.model[range.clone()]);
+        stream.upload_into(dst.mem.view_mut(range.clone())?, &dst.model[range])?;
+        return Ok(dst);
+    }
+    let Slot { mem, mut model } = dst;
+    let len =
+        model.len().div_ceil(rng.usize(1..12)).next_multiple_of(if rng.bool() { 64 } else { 1 });
+    let mut blocks = match mem.into_blocks(len) {
+        Ok(blocks) => blocks,
+        Err(refused) if refused.error().kind() == ErrorKind::Unsupported => {
+            return Ok(Slot { mem: refused.into_inner(), model });
+        }
+        Err(refused) => return Err(Error::from(refused).into()),
+    };
+    let plain = random_bytes(len, rng);
+    let mut batch = Vec::new();
+    for (block, model) in blocks.iter_mut().zip(model.chunks_mut(len)) {
+        let (view, bytes) = match (rng.u8(..3), src.model.len() >= model.len()) {
+            (0, _) => continue,
+            (1, true) => {
+                let range = src.range_of(model.len(), rng);
+                (src.mem.view(range.clone())?, &src.model[range])
+            }
+            _ => (View::from(&plain[..model.len()]), &plain[..model.len()]),
+        };
+        model.copy_from_slice(bytes);
+        batch.push((block, view));
+    }
+    stream.copy_batch(batch)?;
+    let mut mem = blocks.remove(0);
+    blocks.into_iter().try_for_each(|block| mem.join(block).map_err(Error::from))?;
+    Ok(Slot { mem, model })
+}

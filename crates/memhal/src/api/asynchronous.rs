@@ -1,0 +1,106 @@
+//! Transfers that an async task awaits.
+
+use bytemuck::Pod;
+#[cfg(doc)]
+use hal::ErrorKind::*;
+use hal::{Access, Piece, Result};
+
+use super::{Device, Mem, View};
+use crate::order::Use;
+use crate::shape::try_with_capacity;
+use crate::storage::Span;
+use crate::transfer::{self, Op, Target};
+
+impl Device {
+    /// Copies the slice that `values` owns into new [`Kind::Device`](crate::Kind::Device) memory, on
+    /// another thread. It is the [async](Mem#async-transfers) form of [`upload`](Self::upload).
+    ///
+    /// `values` can be a `Vec`, a `Box`, an `Arc<[T]>`, a `Bytes` or any other owner of a slice, of any
+    /// size. It is dropped on that thread.
+    ///
+    /// ```
+    /// let device = memhal::Device::best()?;
+    /// futures_lite::future::block_on(async {
+    ///     let input = device.upload_async(vec![1u8, 2, 3]).await?;
+    ///     assert_eq!(input.to_vec_async().await?, [1, 2, 3]);
+    ///     Ok::<(), memhal::Error>(())
+    /// })?;
+    /// # Ok::<(), memhal::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`upload`](Self::upload).
+    pub async fn upload_async<T: Pod + Send>(
+        &self,
+        values: impl AsRef<[T]> + Send + 'static,
+    ) -> Result<Mem<T>> {
+        let device = self.clone();
+        transfer::offload([], move |[]| device.upload(values.as_ref())).await
+    }
+}
+
+/// # Async transfers
+///
+/// These work on any runtime, and never block in a poll. They wait for earlier work without holding a
+/// thread, and then copy on one of memhal's.
+///
+/// A future may be dropped or forgotten at any time. Its copy then either never starts, or goes on to its
+/// end as queued work does: the memory's next use waits for it, and is told if it failed.
+impl<T: Pod> Mem<T> {
+    /// Resolves when all work that conflicts with `access` has ended.
+    ///
+    /// After `ready(Access::Write)`, neither [`write`](Self::write) nor a blocking copy waits for earlier
+    /// work. It is the async form of [`is_ready`](Self::is_ready).
+    ///
+    /// # Errors
+    ///
+    /// As for [`is_ready`](Self::is_ready).
+    pub async fn ready(&self, access: Access) -> Result<()> {
+        if self.is_ready(access)? {
+            return Ok(());
+        }
+        transfer::ready(&self.region, access.into()).await.map(drop)
+    }
+
+    /// Copies the elements into a new vector. It is the async form of [`to_vec`](Self::to_vec).
+    ///
+    /// # Errors
+    ///
+    /// As for [`to_vec`](Self::to_vec).
+    pub async fn to_vec_async(&self) -> Result<Vec<T>>
+    where
+        T: Send,
+    {
+        self.region.allocation().check(Access::Read)?;
+        transfer::offload([(&self.region, Use::Read)], |[src]| View::<T>::new(src).to_vec()).await
+    }
+
+    /// Copies memory of the same length, of any kind and on any device. It is the async form of
+    /// [`copy_from`](Self::copy_from).
+    ///
+    /// # Errors
+    ///
+    /// As for [`copy_from`](Self::copy_from).
+    pub async fn copy_from_async(&mut self, src: &Mem<T>) -> Result<()> {
+        let usage = Op::flat::<T>(Span::of(&self.region), Span::of(&src.region))?.dst_usage();
+        let ends = [(&src.region, Use::Read), (&self.region, usage)];
+        transfer::offload(ends, |[src, dst]| transfer::copy_flat::<T>(dst, src)).await
+    }
+
+    /// Copies many ranges at once. It is the async form of [`copy_pieces_from`](Self::copy_pieces_from).
+    ///
+    /// # Errors
+    ///
+    /// As for [`copy_pieces_from`](Self::copy_pieces_from).
+    pub async fn copy_pieces_from_async(&mut self, src: &Mem<T>, pieces: &[Piece]) -> Result<()> {
+        let usage =
+            Op::pieces::<T>(Span::of(&self.region), Span::of(&src.region), pieces)?.dst_usage();
+        let mut owned = try_with_capacity(pieces.len())?;
+        owned.extend_from_slice(pieces);
+        let copy = move |[src, dst]: [Span<'_>; 2]| {
+            transfer::execute(&Op::pieces::<T>(dst, src, &owned)?, Target::Caller)
+        };
+        transfer::offload([(&src.region, Use::Read), (&self.region, usage)], copy).await
+    }
+}
