@@ -30,8 +30,11 @@ async fn main() -> Result<()> {
     let payloads: Vec<Arc<[u8]>> =
         (0..CLIENTS).map(|client| vec![client as u8; size].into()).collect();
     let mut cache = PagedCache::new(&device)?;
-    // A device's first memory comes from its driver, which may block, so that is done before serving.
-    drop(payloads.iter().map(|payload| device.upload(payload)).collect::<Result<Vec<_>, _>>()?);
+    // The first memory and staging come from the driver, which holds up other calls. So warm up first.
+    let clients = |requests| -> JoinSet<_> {
+        payloads.iter().map(|payload| serve(device.clone(), Arc::clone(payload), requests)).collect()
+    };
+    clients(4).join_all().await;
     cache.step(0).await?;
 
     let start = Instant::now();
@@ -44,9 +47,7 @@ async fn main() -> Result<()> {
     let watchdog = tokio::spawn(longest_stall(Arc::clone(&is_serving)));
     let scheduler = tokio::spawn(cache.run(Arc::clone(&is_serving)));
     let start = Instant::now();
-    let clients: JoinSet<_> =
-        payloads.into_iter().map(|payload| serve(device.clone(), payload, requests)).collect();
-    let answers = clients.join_all().await;
+    let answers = clients(requests).join_all().await;
     let served = start.elapsed();
     is_serving.store(false, Relaxed);
     let (steps, stall) = (scheduler.await??, watchdog.await?);

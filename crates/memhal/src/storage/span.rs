@@ -154,7 +154,7 @@ impl<'a> Span<'a> {
     /// Starts bringing its region's state into the cache.
     #[inline]
     pub(crate) fn prefetch(self) {
-        self.region().inspect(|&region| sys::prefetch(region));
+        self.region().inspect(|&region| sys::prefetch(std::ptr::from_ref(region).cast(), size_of::<Region>()));
     }
 
     /// Its first byte in a plain slice, if it lies in one.

@@ -37,11 +37,11 @@ impl Stores {
     }
 }
 
-/// Starts bringing `value` into the cache, where the processor can.
+/// Starts bringing bytes into the cache, where the processor can. Any address will do.
 #[inline]
-pub(crate) fn prefetch<T>(_value: &T) {
+pub(crate) fn prefetch(_start: *const u8, _size: usize) {
     #[cfg(target_arch = "x86_64")]
-    x86::prefetch(std::ptr::from_ref(_value).cast(), size_of::<T>());
+    x86::prefetch(_start, _size);
 }
 
 /// The copy loop is assembly, so that it is as fast in an application's debug build.

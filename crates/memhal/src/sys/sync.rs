@@ -61,6 +61,7 @@ macro_rules! thread_cell {
 pub(crate) use thread_cell;
 
 /// A number that no other thread has. Unlike a `ThreadId`, it can be had in an exit handler.
+#[inline]
 pub(crate) fn thread_number() -> u64 {
     use std::cell::Cell;
     use std::sync::atomic::{AtomicU64, Ordering};

@@ -83,7 +83,6 @@ pub(crate) fn copy_flat<T>(dst: Span<'_>, src: Span<'_>) -> Result<()> {
     {
         dst.check(Access::Write)?;
         src.check(Access::Read)?;
-        // Counting first spares the atomic a wait for the copy's stores.
         if let Some(allocation) = dst.allocation().or_else(|| src.allocation()) {
             allocation.pool().counters().add(Route::Direct.counter(), dst.size() as u64);
         }

@@ -6,7 +6,7 @@
 //! A block is *closed*, *open*, *taken* or *done*. The caller opens blocks in order, once their source
 //! has arrived and their part of the outbound ring is free. Any thread takes the next open block, and
 //! marks it done. The invariant: DMA uses a part of a ring only while its blocks are closed or done.
-//! Helpers wait only for the caller, and the caller takes blocks itself if too few helpers come.
+//! Helpers wait only for the caller, and the caller takes blocks too, so it needs none of them.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Instant;
@@ -23,9 +23,6 @@ use crate::pool::Ring;
 use crate::shape::{Packed, Shape, Side, try_with_capacity};
 use crate::sys::Backoff;
 use crate::sys::thread_pool::{self, Job, Progress, Workload};
-
-/// With this many helpers at work, the caller copies no block, so that it never keeps the DMA waiting.
-const ENOUGH_HELPERS: usize = 6;
 
 /// A ring for each end of a copy that is a device.
 pub(super) struct Rings<'a> {
@@ -153,7 +150,6 @@ impl<'a> PipelineState<'a> {
         let mut blocks_opened = 0;
         let mut backoff = Backoff::default();
         let mut is_waiting_for_helper = false;
-        let mut has_copied = false;
         loop {
             while self.done.get(blocks_done).is_some_and(|done| done.load(Ordering::Acquire)) {
                 blocks_done += 1;
@@ -187,12 +183,7 @@ impl<'a> PipelineState<'a> {
                 blocks_opened = open;
             }
             let waited = backoff.waited();
-            // The pool judges its helpers by the caller's own pace, so the caller copies one block at least.
-            if !has_moved && (job.helpers() < ENOUGH_HELPERS || !has_copied) {
-                has_moved = job.work() == Progress::Worked;
-                has_copied |= has_moved;
-            }
-            if has_moved {
+            if has_moved || job.work() == Progress::Worked {
                 if std::mem::take(&mut is_waiting_for_helper) {
                     job.add_wait(waited);
                 }

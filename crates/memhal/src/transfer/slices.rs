@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use super::tuning::Tuning;
 use crate::order::Fence;
 use crate::pool::{Lease, Slab, Staging};
+use crate::sys;
 use crate::sys::thread_pool::{self, Workload};
 
 /// After the first slice, staging is leased at least this much at a time.
@@ -16,6 +17,9 @@ const SHORTEST_LATER_LEASE: usize = 256 << 10;
 const UNIT: usize = 64 << 10;
 /// From this many bytes in all, helpers share the copying.
 const PARALLEL_FROM: usize = 512 << 10;
+
+/// A lone slice of up to this many bytes is written through the cache.
+const LONGEST_CACHED: usize = 4 << 10;
 
 struct Run {
     dst: NonNull<u8>,
@@ -76,6 +80,13 @@ impl<'a> StagedSlices<'a> {
             stores.flush();
         };
         let runs = &self.runs[..];
+        if let [Run { dst, src, size: size @ ..=LONGEST_CACHED }] = *runs {
+            // Streaming would wait for memory. The next upload will probably follow this one in the slab,
+            // so its lines are fetched while the driver is called.
+            // SAFETY: the terms of `add`.
+            unsafe { dst.copy_from_nonoverlapping(src, size) };
+            return sys::prefetch(dst.as_ptr().wrapping_add(size), size + 64);
+        }
         if self.size < PARALLEL_FROM {
             return copy(runs);
         }

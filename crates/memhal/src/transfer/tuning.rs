@@ -39,7 +39,7 @@ impl Tuning {
             chunk: (size / 8).clamp(128 * KIB, 4 * MIB),
             // DMA into lines that a core still caches runs at half the speed, so a lap outgrows the caches.
             ring: size.min(32 * MIB),
-            helpers: size / (256 * KIB),
+            helpers: (size + 512 * KIB) / (512 * KIB),
             stores: Stores::Streaming,
         }
     }

@@ -34,7 +34,7 @@ const FOR_AN_EVENT: usize = 3;
 
 /// The calls and the allocations of `operation`, after many like it.
 fn cost(panel: &Panel, stream: &Stream, mut operation: impl FnMut()) -> (usize, usize) {
-    for _ in 0..200 {
+    for _ in 0..300 {
         operation();
         stream.synchronize().unwrap();
     }

@@ -24,7 +24,7 @@ use crate::sys::sync::Mutex;
 
 const DEFAULT_LIMIT: usize = 64 << 20;
 /// Slabs are this large unless the limit is smaller. One serves a copy at nearly the full rate, so the
-/// default limit serves sixteen at once.
+/// default limit serves many at once.
 const LARGEST_SLAB: usize = 4 << 20;
 /// Every slab is a power of two, and at least this large.
 pub(crate) const SMALLEST_SLAB: usize = 1 << 20;
@@ -49,8 +49,9 @@ struct State {
     idle: VecDeque<Arc<Slab>>,
     /// New leases are cut from the last.
     shared: Vec<SharedSlab>,
-    /// The copies that hold a ring, or are getting one.
+    /// The copies that hold a ring, and the slabs that they may have.
     rings: usize,
+    ring_slabs: usize,
 }
 
 pub(crate) struct Staging {
@@ -92,7 +93,7 @@ impl Staging {
     }
 
     /// The size of a new slab, unless the limit allows none.
-    fn slab_size(&self) -> Option<usize> {
+    pub(crate) fn slab_size(&self) -> Option<usize> {
         let most = self.limit().min(LARGEST_SLAB).min(self.device.info().max_allocation);
         Some(1 << most.checked_ilog2()?).filter(|&size| size >= SMALLEST_SLAB)
     }

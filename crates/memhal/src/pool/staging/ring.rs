@@ -14,21 +14,25 @@ use crate::sys;
 pub(crate) struct Ring<'a> {
     staging: &'a Staging,
     slabs: SmallVec<[Arc<Slab>; 16]>,
+    allowed: usize,
 }
 
 impl Staging {
     /// A ring of up to `size` bytes, and of no more than a fair share of the limit.
     pub(crate) fn take_ring(&self, size: usize) -> Option<Ring<'_>> {
         let slab_size = self.slab_size()?;
-        let mut state = self.state.lock();
-        state.rings += 1;
+        // An eighth is left for queued uploads, which have no other way not to wait.
         let limit = self.limit() / slab_size;
-        let free = limit.saturating_sub(state.held / slab_size) + state.idle.len();
-        let share = if state.rings == 1 { limit } else { (limit / state.rings).min(free / 2) };
+        let limit = limit - limit / 8;
+        let mut state = self.state.lock();
+        let free = Some(limit.saturating_sub(state.ring_slabs)).filter(|&free| free > 0)?;
+        state.rings += 1;
+        let share = if state.rings == 1 { free } else { (limit / state.rings).min(free / 2) };
+        let allowed = size.div_ceil(slab_size).min(share).max(1);
+        state.ring_slabs += allowed;
         drop(state);
-        let count = size.div_ceil(slab_size).min(share).max(1);
-        let slabs = std::iter::from_fn(|| self.take_slab(slab_size)).take(count).collect();
-        Some(Ring { staging: self, slabs }).filter(|ring| !ring.slabs.is_empty())
+        let slabs = std::iter::from_fn(|| self.take_slab(slab_size)).take(allowed).collect();
+        Some(Ring { staging: self, slabs, allowed }).filter(|ring| !ring.slabs.is_empty())
     }
 }
 
@@ -48,13 +52,15 @@ impl Ring<'_> {
 
 impl Drop for Ring<'_> {
     fn drop(&mut self) {
-        let Self { staging, slabs } = self;
-        staging.state.lock().rings -= 1;
+        let Self { staging, slabs, allowed } = self;
         if staging.device.unproven_work().is_some() {
             tracing::warn!(device = %staging.device, "leaking a ring that a lost device may still use");
-            return sys::leak(std::mem::take(slabs));
+            sys::leak(std::mem::take(slabs));
         }
         staging.give_back(slabs.drain(..));
+        let mut state = staging.state.lock();
+        state.rings -= 1;
+        state.ring_slabs -= *allowed;
     }
 }
 

@@ -13,7 +13,7 @@ const SHORTEST_BREAK: Duration = Duration::from_millis(20);
 const BREAK_PER_LOSS: u32 = 30;
 
 /// How one job went.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Outcome {
     pub(super) helpers: usize,
     /// The caller's time in waking the helpers, and in waiting for them.

@@ -15,7 +15,7 @@ use crate::sys::{Backoff, cores};
 const SPIN_WHILE_BLOCKED: Duration = Duration::from_micros(30);
 const NAP: Duration = Duration::from_micros(20);
 /// A helper spins for the next job only if the last one came within this time.
-const BACK_TO_BACK: Duration = if cfg!(loom) { Duration::ZERO } else { Duration::from_micros(150) };
+const BACK_TO_BACK: Duration = if cfg!(loom) { Duration::ZERO } else { Duration::from_micros(80) };
 
 /// Why a helper left a job.
 #[derive(PartialEq, Eq)]

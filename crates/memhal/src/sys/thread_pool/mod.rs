@@ -125,11 +125,6 @@ pub(crate) struct Job<'a> {
 }
 
 impl Job<'_> {
-    /// How many helpers are running the task now.
-    pub(crate) fn helpers(&self) -> usize {
-        self.index.map_or(0, |index| self.pool.slots[index].counts().running())
-    }
-
     /// Returns true if its time says something of the machine: it started no thread, and ran alone.
     pub(crate) fn is_typical(&self) -> bool {
         self.is_typical && self.pool.callers.load(Ordering::Relaxed) == 1
@@ -173,6 +168,7 @@ impl Drop for Job<'_> {
             if let Some(allowance) = self.workload.bytes.and_then(allowance_for)
                 && let Some(outcome) = self.outcome()
             {
+                tracing::trace!(bytes = self.workload.bytes, ?outcome, "shared a job");
                 allowance.learn(outcome, EPOCH.elapsed());
             }
         }
