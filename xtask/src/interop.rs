@@ -7,12 +7,10 @@ use anyhow::Result;
 use xshell::cmd;
 
 use crate::project::{EVERYTHING, Project};
+use crate::python;
 use crate::test::{self, Outcome};
 
 const SCRIPT: &str = "crates/memhal/examples/dlpack_round_trip/round_trip.py";
-/// The first NumPy that speaks DLPack 1.0.
-const NUMPY: &str = "numpy>=2.1";
-const HAS_NUMPY: &str = "import numpy; numpy.ones(1).__dlpack__(max_version=(1, 0))";
 /// The examples that need a GPU, and what they need of cudarc.
 const EXAMPLES: [&str; 3] = ["cache_swap", "cublas_overlap", "nccl_all_reduce"];
 const LIBRARIES: &str = "cudarc-019,cudarc/cublas,cudarc/nccl";
@@ -53,25 +51,9 @@ pub(crate) fn run(project: &Project, args: &Args) -> Result<()> {
 
 /// The DLPack round trip on the host.
 pub(crate) fn numpy(project: &Project, args: &test::Args) -> Result<Outcome> {
-    let (sh, venv) = (&project.sh, project.target.join("venv"));
-    let in_venv = venv.join(if cfg!(windows) { "Scripts/python" } else { "bin/python" });
-    let works =
-        |python: &PathBuf| cmd!(sh, "{python} -c {HAS_NUMPY}").ignore_stderr().read().is_ok();
-    let python = match [in_venv.clone(), "python3".into()].into_iter().find(works) {
-        Some(python) => python,
-        None if args.install => {
-            if cmd!(sh, "python3 -c 'import ensurepip'").ignore_stderr().read().is_err() {
-                project.apt_install(&["python3-venv"])?;
-            }
-            cmd!(sh, "python3 -m venv {venv}").run()?;
-            cmd!(sh, "{in_venv} -m pip install --quiet --disable-pip-version-check {NUMPY}")
-                .run()?;
-            in_venv
-        }
-        None => return Ok(Outcome::Skipped(format!("install {NUMPY}, or pass --install"))),
-    };
+    let Some(python) = python::find(project, args)? else { return Ok(python::missing()) };
     let library = round_trip_library(project)?;
-    cmd!(sh, "{python} {SCRIPT} {library} numpy").run()?;
+    cmd!(project.sh, "{python} {SCRIPT} {library} numpy").run()?;
     Ok(Outcome::Passed)
 }
 

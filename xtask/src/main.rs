@@ -12,6 +12,7 @@ mod package;
 mod project;
 mod ptx;
 mod published;
+mod python;
 mod sanitize;
 mod simulate;
 mod stress;

@@ -35,6 +35,8 @@ const STEPS: &[(&str, Step)] = &[
     ("the model test", crate::stress::step),
     ("the kernels' PTX is current", crate::ptx::test),
     ("DLPack with NumPy", crate::interop::numpy),
+    ("safetensors with Python", crate::python::safetensors),
+    ("candle on the CPU", candle),
     ("cudarc on the simulated CUDA driver", crate::interop::simulated_cudarc),
     ("applications' own cudarc features", crate::interop::other_cudarcs),
     ("conformance on PoCL", |project, _| opencl::POCL.step(project)),
@@ -81,6 +83,16 @@ fn models(project: &Project, _: &Args) -> Result<Outcome> {
     let cargo = project.cargo().env("RUSTFLAGS", "--cfg loom");
     let cargo = cargo.env("CARGO_TARGET_DIR", project.target.join("loom"));
     cargo.args(["test", "--package", "memhal", "--lib", "::models::"]).run()?;
+    Ok(Outcome::Passed)
+}
+
+fn candle(project: &Project, _: &Args) -> Result<Outcome> {
+    project
+        .cargo()
+        .args(["test", "--locked", "--manifest-path", "crates/memhal-candle/Cargo.toml"])
+        .arg("--target-dir")
+        .arg(&project.target)
+        .run()?;
     Ok(Outcome::Passed)
 }
 

@@ -28,6 +28,8 @@ pub enum ErrorKind {
     Driver,
     /// The call would have had to wait, on a stream that was told not to. It has done nothing.
     WouldBlock,
+    /// A file or a socket failed, or ended early. The system's error is the [source](std::error::Error::source).
+    Io,
 }
 
 /// What was asked, what refused it, and what to do.
@@ -179,7 +181,9 @@ impl From<Error> for io::Error {
             (None, ErrorKind::Unsupported) => io::ErrorKind::Unsupported,
             (None, ErrorKind::Unavailable) => io::ErrorKind::NotFound,
             (None, ErrorKind::WouldBlock) => io::ErrorKind::WouldBlock,
-            (None, ErrorKind::DeviceLost | ErrorKind::Driver) => io::ErrorKind::Other,
+            (None, ErrorKind::DeviceLost | ErrorKind::Driver | ErrorKind::Io) => {
+                io::ErrorKind::Other
+            }
         };
         Self::new(kind, error)
     }

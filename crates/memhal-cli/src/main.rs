@@ -4,6 +4,7 @@ mod bench;
 mod conformance;
 mod hooks;
 mod info;
+mod load;
 mod output;
 mod replay;
 mod select;
@@ -29,6 +30,8 @@ enum Command {
     Stress(stress::Args),
     /// Run an allocation log through the pool, to see what it needs and whether it fits a budget
     Replay(replay::Args),
+    /// Load a safetensors checkpoint onto a device, and show the rate
+    Load(load::Args),
 }
 
 fn main() -> ExitCode {
@@ -38,6 +41,7 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::run(&args),
         Command::Stress(args) => stress::run(&args),
         Command::Replay(args) => replay::run(&args),
+        Command::Load(args) => load::run(&args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -32,7 +32,10 @@ async fn main() -> Result<()> {
     let mut cache = PagedCache::new(&device)?;
     // The first memory and staging come from the driver, which holds up other calls. So warm up first.
     let clients = |requests| -> JoinSet<_> {
-        payloads.iter().map(|payload| serve(device.clone(), Arc::clone(payload), requests)).collect()
+        payloads
+            .iter()
+            .map(|payload| serve(device.clone(), Arc::clone(payload), requests))
+            .collect()
     };
     clients(4).join_all().await;
     cache.step(0).await?;

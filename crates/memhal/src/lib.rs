@@ -24,6 +24,7 @@
 //! | Bound and watch the pool | [`Device::set_budget`], [`Device::stats`], [`Device::trim`] |
 //! | Own, borrow and copy memory | [`Mem`], and [`View`] and [`ViewMut`] for ranges of it |
 //! | Queue work, and wait for it or await it | [`Stream`], [`Event`] |
+//! | Read and write files | [`Mem::read_file`], [`FileBatch`] |
 //! | Run your own kernels | [`Stream::launch`] |
 //! | Order work yourself | [`Untracked`] |
 //! | Use NUMA nodes, huge pages, vectors and dma-bufs | [`host`] |
@@ -82,8 +83,8 @@ pub mod opencl;
 pub use api::assume_cores;
 pub use api::{
     AllocOptions, Arg, ArgMut, Attached, BackendInfo, BufferHandle, Device, DevicePtr,
-    DevicePtrMut, Event, EventFuture, Launch, Mem, Refused, Stream, StreamOptions, TransferStats,
-    Untracked, View, ViewMut, backends, set_copy_threads,
+    DevicePtrMut, Event, EventFuture, FileBatch, Launch, Mem, Refused, Stream, StreamOptions,
+    TransferStats, Untracked, View, ViewMut, backends, set_copy_threads,
 };
 #[doc(no_inline)]
 pub use bytemuck::Pod;
@@ -102,4 +103,5 @@ pub use interop::cudarc_019;
 #[cfg(feature = "dlpack")]
 pub use interop::dlpack;
 pub use pool::{LiveAllocations, MemoryStats};
+pub use sys::file::Caching;
 pub use transfer::Route;

@@ -22,6 +22,7 @@ mod copy;
 mod engine;
 mod events;
 mod failure;
+mod files;
 mod fill;
 mod foreign;
 mod large;
@@ -60,6 +61,7 @@ const GROUPS: &[(&str, &[(&str, OneDevice)])] = &[
     ("overlap", overlap::CASES),
     ("uploads", uploads::CASES),
     ("async", asynchronous::CASES),
+    ("files", files::CASES),
     ("lifetime", lifetime::CASES),
     ("pool", pool::CASES),
     ("bad_input", bad_input::CASES),

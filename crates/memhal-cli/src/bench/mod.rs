@@ -16,6 +16,7 @@ mod cuda_shapes;
 mod cuda_stalls;
 #[cfg(feature = "cuda")]
 mod cuda_streams;
+mod files;
 mod host;
 mod load;
 #[cfg(feature = "opencl")]
@@ -122,6 +123,7 @@ fn measure(
     let mut baseline = baseline(device)?;
     transfers::ordinary(bench, device, &mut *baseline)?;
     load::rows(bench, device, &mut *baseline)?;
+    files::rows(bench, device, &mut *baseline)?;
     baseline.own_rows(bench, device)?;
     pool::rows(bench, device, scripts)?;
     Ok(Some(baseline))

@@ -49,6 +49,7 @@ const OPERATIONS: &[(&str, usize, Operation)] = &[
     ("copy within or fill", 14, |program, slot| program.rewrite(slot).map(Some)),
     ("upload or batch", 8, |program, slot| program.batch(slot).map(Some)),
     ("async", 4, |program, slot| program.await_copy(slot).map(Some)),
+    ("file", 2, |program, slot| program.through_file(slot).map(Some)),
     ("verify", 16, |program, slot| program.verify(&slot).map(|()| Some(slot))),
     ("borrow", 8, |program, slot| program.borrow(slot).map(Some)),
     ("split", 5, |program, slot| program.split(slot).map(Some)),
@@ -181,6 +182,18 @@ impl<'a> Program<'a> {
         let frozen = self.rng.choice(lock(&self.world.frozen).iter()).cloned();
         let src = frozen.as_deref().unwrap_or(&self.slots[0]);
         self.compared += awaits::copy(&mut dst, src, &mut self.rng)?;
+        Ok(dst)
+    }
+
+    /// Writes a range of another buffer to a file, and reads it back into this one.
+    fn through_file(&mut self, mut dst: Slot) -> Result<Slot> {
+        let (src, file) = (&self.slots[self.rng.usize(..self.slots.len())], tempfile::tempfile()?);
+        let (len, offset) =
+            (self.rng.usize(..=src.model.len().min(dst.model.len())), self.rng.u64(..9999));
+        let (from, to) = (src.range_of(len, &mut self.rng), dst.range_of(len, &mut self.rng));
+        src.mem.view(from.clone())?.write_file(&file, offset)?;
+        dst.mem.view_mut(to.clone())?.read_file(&file, offset)?;
+        dst.model[to].copy_from_slice(&src.model[from]);
         Ok(dst)
     }
 

@@ -6,6 +6,7 @@ mod bench;
 mod conformance;
 mod info;
 mod keys;
+mod load;
 mod replay;
 
 use std::process::{Command, Output, Stdio};

@@ -36,7 +36,7 @@ impl Device {
         values: impl AsRef<[T]> + Send + 'static,
     ) -> Result<Mem<T>> {
         let device = self.clone();
-        transfer::offload([], move |[]| device.upload(values.as_ref())).await
+        transfer::offload(&[], move |_| device.upload(values.as_ref())).await
     }
 }
 
@@ -73,7 +73,8 @@ impl<T: Pod> Mem<T> {
         T: Send,
     {
         self.region.allocation().check(Access::Read)?;
-        transfer::offload([(&self.region, Use::Read)], |[src]| View::<T>::new(src).to_vec()).await
+        transfer::offload(&[(&self.region, Use::Read)], |ends| View::<T>::new(ends[0]).to_vec())
+            .await
     }
 
     /// Copies memory of the same length, of any kind and on any device. It is the async form of
@@ -85,7 +86,7 @@ impl<T: Pod> Mem<T> {
     pub async fn copy_from_async(&mut self, src: &Mem<T>) -> Result<()> {
         let usage = Op::flat::<T>(Span::of(&self.region), Span::of(&src.region))?.dst_usage();
         let ends = [(&src.region, Use::Read), (&self.region, usage)];
-        transfer::offload(ends, |[src, dst]| transfer::copy_flat::<T>(dst, src)).await
+        transfer::offload(&ends, |ends| transfer::copy_flat::<T>(ends[1], ends[0])).await
     }
 
     /// Copies many ranges at once. It is the async form of [`copy_pieces_from`](Self::copy_pieces_from).
@@ -98,9 +99,9 @@ impl<T: Pod> Mem<T> {
             Op::pieces::<T>(Span::of(&self.region), Span::of(&src.region), pieces)?.dst_usage();
         let mut owned = try_with_capacity(pieces.len())?;
         owned.extend_from_slice(pieces);
-        let copy = move |[src, dst]: [Span<'_>; 2]| {
-            transfer::execute(&Op::pieces::<T>(dst, src, &owned)?, Target::Caller)
+        let copy = move |ends: &[Span<'_>]| {
+            transfer::execute(&Op::pieces::<T>(ends[1], ends[0], &owned)?, Target::Caller)
         };
-        transfer::offload([(&src.region, Use::Read), (&self.region, usage)], copy).await
+        transfer::offload(&[(&src.region, Use::Read), (&self.region, usage)], copy).await
     }
 }

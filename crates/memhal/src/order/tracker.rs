@@ -255,6 +255,14 @@ impl Tracker {
         self.update(|all| all.writes = work);
     }
 
+    /// A copy of all outstanding work.
+    #[cfg(feature = "cudarc-019")]
+    pub(crate) fn all_work(&self) -> Fences {
+        let Hazards { mut writes, reads, .. } = self.hazards(Access::Write);
+        writes.merge(reads);
+        writes
+    }
+
     /// Takes all outstanding work.
     #[inline]
     pub(crate) fn take_work(&mut self) -> Fences {

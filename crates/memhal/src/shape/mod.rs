@@ -93,6 +93,14 @@ impl<'a> Shape<'a> {
         Ok(if pieces.is_empty() { Shape::Flat(0) } else { Shape::Pieces(pieces) })
     }
 
+    pub(crate) fn into_owned(self) -> Shape<'static> {
+        match self {
+            Shape::Flat(size) => Shape::Flat(size),
+            Shape::Rows(rows) => Shape::Rows(rows),
+            Shape::Pieces(pieces) => Shape::Pieces(Cow::Owned(pieces.into_owned())),
+        }
+    }
+
     /// The bytes that it moves.
     pub(crate) fn size(&self) -> usize {
         match self {

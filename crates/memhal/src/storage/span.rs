@@ -128,6 +128,11 @@ impl<'a> Span<'a> {
         self.region().map_or(0, Region::offset) + self.start
     }
 
+    /// Its bytes, counted from the start of its region or slice.
+    pub(crate) fn range_in_origin(self) -> Range<usize> {
+        self.start..self.start + self.size
+    }
+
     pub(crate) fn range(self) -> Range<usize> {
         self.offset()..self.offset() + self.size
     }
@@ -154,7 +159,9 @@ impl<'a> Span<'a> {
     /// Starts bringing its region's state into the cache.
     #[inline]
     pub(crate) fn prefetch(self) {
-        self.region().inspect(|&region| sys::prefetch(std::ptr::from_ref(region).cast(), size_of::<Region>()));
+        self.region().inspect(|&region| {
+            sys::prefetch(std::ptr::from_ref(region).cast(), size_of::<Region>())
+        });
     }
 
     /// Its first byte in a plain slice, if it lies in one.

@@ -3,6 +3,7 @@
 mod backoff;
 pub(crate) mod cores;
 pub(crate) mod exit;
+pub(crate) mod file;
 pub(crate) mod fork;
 pub(crate) mod host_function;
 pub(crate) mod jobs;

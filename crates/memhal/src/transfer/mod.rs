@@ -21,6 +21,7 @@ mod dma_channel;
 mod end;
 mod executor;
 mod facts;
+pub(crate) mod file;
 mod fill;
 mod observe;
 mod offload;

@@ -40,79 +40,88 @@ pub(crate) async fn ready(region: &Region, usage: Use) -> Result<Hazards> {
 struct Loan {
     alias: Alias,
     usage: Use,
-    /// Whether the job writes the first zeros for other readers too.
-    zeroes_for_readers: bool,
     signal: Signal,
 }
 
 impl Loan {
-    /// Lends `region`, whose `hazards` have ended. Returns `None` if another reader has taken on the zeros.
-    fn new(region: &Region, usage: Use, hazards: Hazards) -> Option<Self> {
-        let signal = Signal::default();
-        let zeroes_for_readers = usage == Use::Read && hazards.zeroing == Zeroing::Needed;
-        if zeroes_for_readers {
-            region.tracker.begin_zeroing()?.finish(Fences::from(signal.fence()));
-        } else {
-            region.tracker.record(usage.access(), &signal.fence(), Queued::All);
-        }
-        Some(Self { alias: Alias::new(region, hazards), usage, zeroes_for_readers, signal })
-    }
-
     /// Signals how the job went for this end, and returns what its tracker is to know.
     fn end(self, failure: Option<&Error>) -> Hazards {
-        let Self { alias, usage, zeroes_for_readers, signal } = self;
+        let Self { alias, usage, signal } = self;
         let hazards = alias.tracker().hazards(Access::Write);
         drop(alias);
-        let left_bad_bytes =
-            usage != Use::Read || (zeroes_for_readers && hazards.zeroing != Zeroing::Done);
         match (hazards.unproven_work(), failure) {
             (Some(error), _) => signal.abandon(error),
-            (None, Some(error)) if left_bad_bytes => signal.fail(error.clone()),
+            (None, Some(error)) if usage != Use::Read => signal.fail(error.clone()),
             _ => drop(signal),
         }
         hazards
     }
 }
 
-/// Runs `job` on the whole of each end, once the work in its way has ended. A writer's end comes last.
+/// Runs `job` on the whole of each end, once the work in its way has ended.
 ///
 /// The caller holds borrows that allow those uses, and has made the checks that need no device.
-pub(crate) async fn offload<const N: usize, R: Send + 'static>(
-    ends: [(&Region, Use); N],
-    job: impl FnOnce([Span<'_>; N]) -> Result<R> + Send + 'static,
+pub(crate) async fn offload<R: Send + 'static>(
+    ends: &[(&Region, Use)],
+    job: impl FnOnce(&[Span<'_>]) -> Result<R> + Send + 'static,
 ) -> Result<R> {
     fork::check()?;
-    let loans = loop {
-        let mut ended = Vec::with_capacity(N);
-        for (region, usage) in ends {
-            ended.push(ready(region, usage).await?);
-        }
-        // Only the first end can be a reader's, so a refusal leaves no other lent.
-        let lend = |((region, usage), hazards)| Loan::new(region, usage, hazards);
-        if let Some(loans) = ends.into_iter().zip(ended).map(lend).collect::<Option<Vec<_>>>() {
-            break loans;
-        }
+    let mut ended = Vec::with_capacity(ends.len());
+    for &(region, usage) in ends {
+        ended.push(if usage == Use::Read {
+            readable(region).await?
+        } else {
+            ready(region, usage).await?
+        });
+    }
+    let lend = |(&(region, usage), hazards): (&(&Region, Use), _)| {
+        let signal = Signal::default();
+        region.tracker.record(usage.access(), &signal.fence(), Queued::All);
+        Loan { alias: Alias::new(region, hazards), usage, signal }
     };
-    let (sender, receiver) = oneshot::channel();
-    let span = tracing::Span::current();
-    jobs::spawn(move || {
-        let _entered = span.enter();
-        // The ends' own trackers take it that the zeros are written here, whatever the job does.
-        let result = loans
-            .iter()
-            .try_for_each(|loan| acquire(Target::Caller, loan.alias.span(), loan.usage))
-            .and_then(|()| catch_panic(|| job(std::array::from_fn(|at| loans[at].alias.span()))));
-        let states: Vec<_> =
-            loans.into_iter().map(|loan| loan.end(result.as_ref().err())).collect();
-        _ = sender.send((result, states));
-    });
-    let (result, states) = receiver.await.map_err(|_| panicked("its thread ended"))?;
-    for ((region, usage), state) in ends.into_iter().zip(states) {
+    let (result, states) = run(ends.iter().zip(ended).map(lend).collect(), job).await?;
+    for (&(region, usage), state) in ends.iter().zip(states) {
         if usage != Use::Read {
             region.tracker.replace(state);
         }
     }
     result
+}
+
+/// As [`ready`] for reading, and with the first zeros written, since other readers will rely on them.
+async fn readable(region: &Region) -> Result<Hazards> {
+    loop {
+        let hazards = ready(region, Use::Read).await?;
+        if hazards.zeroing == Zeroing::Done {
+            return Ok(hazards);
+        }
+        let Some(claim) = region.tracker.begin_zeroing() else { continue };
+        let signal = Signal::default();
+        claim.finish(Fences::from(signal.fence()));
+        let loan = Loan { alias: Alias::new(region, hazards), usage: Use::Update, signal };
+        run(vec![loan], |_| Ok(())).await?.0?;
+    }
+}
+
+/// Starts the job at once. The future gives its result, and the last state of each end.
+fn run<R: Send + 'static>(
+    loans: Vec<Loan>,
+    job: impl FnOnce(&[Span<'_>]) -> Result<R> + Send + 'static,
+) -> impl Future<Output = Result<(Result<R>, Vec<Hazards>)>> {
+    let (sender, receiver) = oneshot::channel();
+    let span = tracing::Span::current();
+    jobs::spawn(move || {
+        let _entered = span.enter();
+        let spans: Vec<_> = loans.iter().map(|loan| loan.alias.span()).collect();
+        // The ends' own trackers take it that the zeros are written here, whatever the job does.
+        let result = loans
+            .iter()
+            .try_for_each(|loan| acquire(Target::Caller, loan.alias.span(), loan.usage))
+            .and_then(|()| catch_panic(|| job(&spans)));
+        let states = loans.into_iter().map(|loan| loan.end(result.as_ref().err())).collect();
+        _ = sender.send((result, states));
+    });
+    async { receiver.await.map_err(|_| panicked("its thread ended")) }
 }
 
 /// A job may run the application's code, such as `as_ref` on the owner of a slice.

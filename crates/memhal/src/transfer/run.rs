@@ -167,14 +167,21 @@ fn hold_if_unproven(op: &Op<'_>, plan: Plan) {
             Some(pool) if pool.device().unproven_work().is_some() => true,
             _ => plan.exposes_host_ends(),
         };
-        if is_exposed && let Some(region) = span.region() {
-            // A read outlasts an unfinished zeroing, and a write keeps readers out.
-            region.tracker.record(Access::Read, &Fence::Unproven(error.clone()), Queued::Part);
-            if span.shares_region(op.dst) {
-                region.tracker.record(Access::Write, &Fence::Unproven(error.clone()), Queued::Part);
-            }
+        if is_exposed {
+            let access = if span.shares_region(op.dst) { Access::Write } else { Access::Read };
+            hold_for_good(span, access, &error);
         }
     }
+}
+
+/// Leaves `span` a fence that never ends, for work that used it for `access`.
+#[cold]
+pub(super) fn hold_for_good(span: Span<'_>, access: Access, error: &Error) {
+    let Some(region) = span.region() else { return };
+    let fence = Fence::Unproven(error.clone());
+    // A read outlasts an unfinished zeroing, and a write keeps readers out.
+    region.tracker.record(Access::Read, &fence, Queued::Part);
+    region.tracker.record(access, &fence, Queued::Part);
 }
 
 fn no_buffer() -> Error {

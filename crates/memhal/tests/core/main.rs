@@ -6,6 +6,8 @@ mod capture;
 mod card;
 mod costs;
 mod failure;
+#[cfg(target_os = "linux")]
+mod files;
 mod frees;
 mod future;
 mod never_block;

@@ -96,6 +96,25 @@ fn work_on_the_shared_stream_is_ordered_both_ways() {
 
 #[test]
 #[ignore = "needs a CUDA driver"]
+fn a_borrowed_slice_is_ordered_both_ways() {
+    let rig = Rig::new();
+    let theirs = rig.context.new_stream().unwrap();
+    let ones = theirs.clone_htod(&[1u32; LEN]).unwrap();
+    let mut slice = theirs.alloc_zeros::<u32>(LEN).unwrap();
+
+    rig.hold_up(theirs.cu_stream());
+    theirs.memcpy_dtod(&ones, &mut slice).unwrap();
+    let read = rig.shared.borrow(&[slice.as_view()], |views| views[0].to_vec());
+    assert_eq!(read.unwrap(), [1; LEN]);
+
+    rig.hold_up(rig.ours.as_raw().cast());
+    let views = &mut [slice.as_view_mut()];
+    rig.shared.borrow_mut(views, |mut views| rig.ours.fill(views.remove(0), 2)).unwrap();
+    assert_eq!(theirs.clone_dtoh(&slice).unwrap(), [2; LEN]);
+}
+
+#[test]
+#[ignore = "needs a CUDA driver"]
 fn work_on_any_other_stream_is_ordered_both_ways() {
     let mut rig = Rig::new();
     rig.check_copy_on(&rig.context.new_stream().unwrap());

@@ -18,6 +18,7 @@
 //! ```
 
 mod adopted;
+mod borrowed;
 mod cross_stream;
 mod guard;
 mod work;
@@ -105,17 +106,22 @@ impl SharedStream {
         Ok(mem)
     }
 
+    fn check_neither_captures(&self, other: &CudaStream) -> Result<()> {
+        let capturing = |stream: &CudaStream| work::is_capturing(stream).map_err(from_cudarc);
+        if capturing(&self.theirs)? || capturing(other)? {
+            return Err(Error::invalid(
+                "a stream is capturing a graph, whose runs no Mem can track",
+            ));
+        }
+        Ok(())
+    }
+
     /// Puts this stream behind all work on `slice`, and gives its address.
     fn wait_for_slice<T>(&self, slice: &mut CudaSlice<T>) -> Result<u64> {
         check_context(self.device(), slice.context())?;
         let own = Arc::clone(slice.stream());
         self.launch(|_| {
-            let capturing = |stream: &CudaStream| work::is_capturing(stream).map_err(from_cudarc);
-            if capturing(&self.theirs)? || capturing(&own)? {
-                return Err(Error::invalid(
-                    "a stream is capturing a graph, whose runs no Mem can track",
-                ));
-            }
+            self.check_neither_captures(&own)?;
             // On the slice's own stream, this waits for its work on every other.
             let (address, _) = slice.device_ptr_mut(&own);
             self.theirs.join(&own).map_err(from_cudarc)?;

@@ -21,6 +21,7 @@ pub(crate) const STEPS: &[(&str, Step)] = &[
     ("shapes", shapes),
     ("uploads", uploads),
     ("awaits", awaits),
+    ("files", files),
     ("fills", fills),
     ("attach", attach),
     ("launch", launch),
@@ -115,6 +116,14 @@ fn awaits(device: &Device, other: &Device) -> Result<()> {
     block_on(far.copy_from_async(&near))?;
     assert!(block_on(far.to_vec_async())? == [&[7; 64], &bytes[64..]].concat());
     Ok(())
+}
+
+fn files(device: &Device, _: &Device) -> Result<()> {
+    let (file, bytes) = (tempfile::tempfile().unwrap(), noise(300 << 10));
+    device.upload(&bytes)?.write_file(&file, 1)?;
+    let mut mem = device.alloc(bytes.len(), Kind::Device)?;
+    mem.read_file(&file, 1)?;
+    expect(&mem, &bytes)
 }
 
 fn fills(device: &Device, _: &Device) -> Result<()> {

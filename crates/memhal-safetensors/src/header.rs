@@ -1,0 +1,96 @@
+//! The start of a safetensors file: a length in 8 bytes, and that much JSON.
+
+use std::io::Read;
+use std::path::Path;
+
+use memhal::Result;
+use safetensors::tensor::Metadata;
+
+use crate::error::{failed, malformed};
+
+/// The format's own limit.
+pub(crate) const LONGEST: u64 = 100_000_000;
+pub(crate) const PREFIX: usize = 8;
+
+/// Reads the header of a file of `size` bytes, and returns it with the offset of the tensors' data.
+pub(crate) fn read(mut file: impl Read, size: u64, path: &Path) -> Result<(Metadata, u64)> {
+    let mut prefix = [0; PREFIX];
+    if size < PREFIX as u64 {
+        return Err(malformed(path, format_args!("it is truncated: it has only {size} bytes")));
+    }
+    file.read_exact(&mut prefix).map_err(failed("read", path))?;
+    let len = u64::from_le_bytes(prefix);
+    let explain =
+        |problem: String| malformed(path, other_format(&prefix).map_or(problem, str::to_owned));
+    if len > LONGEST {
+        return Err(explain(format!(
+            "it is no safetensors file: its header would have {len} bytes, and the format allows {LONGEST}"
+        )));
+    }
+    let start = PREFIX as u64 + len;
+    if start > size {
+        return Err(explain(format!(
+            "it is truncated: it ends at byte {size}, inside a header of {len}"
+        )));
+    }
+    let mut json = vec![0; len as usize];
+    file.read_exact(&mut json).map_err(failed("read", path))?;
+    let header: Metadata = serde_json::from_slice(&json)
+        .map_err(|cause| explain(format!("its header is not valid: {cause}")).with_source(cause))?;
+    let (needed, present) = (header.data_len() as u64, size - start);
+    if needed != present {
+        let problem =
+            if needed > present { "it is truncated" } else { "it has bytes that no tensor covers" };
+        let counts =
+            format!("its header describes {needed} bytes of tensors, and it holds {present}");
+        return Err(malformed(path, format_args!("{problem}: {counts}")));
+    }
+    Ok((header, start))
+}
+
+/// What people are often given instead, by its first bytes.
+fn other_format(prefix: &[u8; PREFIX]) -> Option<&'static str> {
+    match prefix {
+        b"version " => Some("it is a Git LFS pointer, not the file itself; run `git lfs pull`"),
+        [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, 1..=255, ..] => Some(
+            "it is a PyTorch pickle, which can run code when loaded; convert it to safetensors",
+        ),
+        [b'G', b'G', b'U', b'F', ..] => Some("it is a GGUF file, not a safetensors one"),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const JSON: &[u8] = br#"{"__metadata__":{"a":"b"},"x":{"dtype":"F16","shape":[2,3],"data_offsets":[0,12]},"y":{"dtype":"F4","shape":[2],"data_offsets":[12,13]}}"#;
+
+    proptest! {
+        #![proptest_config(ProptestConfig::with_cases(4096))]
+
+        #[test]
+        fn a_damaged_file_is_refused_or_keeps_its_tensors_inside_it(
+            edits in prop::collection::vec((any::<prop::sample::Index>(), prop_oneof![any::<u8>(), b'0'..=b'9']), 0..3),
+            cut in prop_oneof![Just(0), 0..200usize],
+        ) {
+            let mut bytes = [&(JSON.len() as u64).to_le_bytes(), JSON, &[0; 13]].concat();
+            for (at, byte) in &edits {
+                *at.get_mut(&mut bytes) = *byte;
+            }
+            bytes.truncate(bytes.len().saturating_sub(cut));
+            match read(&bytes[..], bytes.len() as u64, Path::new("fuzzed")) {
+                Ok((header, start)) => {
+                    let is_inside = |end: usize| start as usize + end <= bytes.len();
+                    prop_assert!(header.tensors().values().all(|tensor| is_inside(tensor.data_offsets.1)));
+                }
+                Err(error) => {
+                    prop_assert!(cut > 0 || !edits.is_empty());
+                    prop_assert!(error.to_string().starts_with("fuzzed: "));
+                }
+            }
+        }
+    }
+}
