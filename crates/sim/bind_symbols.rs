@@ -1,6 +1,6 @@
 //! The build script of the simulated ACL and CUDA drivers.
 //!
-//! A profile hides functions by spoiling their names, so a library must not look its own functions
+//! A profile hides functions by altering their names, so a library must not look its own functions
 //! up by name. One that the address sanitizer has instrumented would.
 
 fn main() {

@@ -7,7 +7,7 @@ use memhal::{Access, Device, Kind, Mem, Stream};
 use crate::{card, random, stall};
 
 /// Memory into which a queued copy has failed, without anybody knowing yet.
-fn spoiled(device: &Device, panel: &card::Panel, stream: &Stream) -> Mem<u8> {
+fn failed_write(device: &Device, panel: &card::Panel, stream: &Stream) -> Mem<u8> {
     let (mut dst, src) = (device.alloc(8, Kind::Pinned).unwrap(), device.upload(&[7; 8]).unwrap());
     panel.fail_next_copy.store(true, SeqCst);
     stream.copy(&mut dst, &src).unwrap();
@@ -18,7 +18,7 @@ fn spoiled(device: &Device, panel: &card::Panel, stream: &Stream) -> Mem<u8> {
 fn reading_fails_until_every_byte_is_written_again() {
     let (device, panel) = card::open();
     let stream = device.stream().unwrap();
-    let mut mem = spoiled(&device, &panel, &stream);
+    let mut mem = failed_write(&device, &panel, &stream);
     assert!(mem.read().unwrap_err().to_string().contains("the DMA failed"));
     assert!(mem.to_vec().is_err() && mem.write().is_err() && mem.is_ready(Access::Read).is_err());
     assert!(mem.view_mut(..7).unwrap().fill(1).is_err());
@@ -28,9 +28,9 @@ fn reading_fails_until_every_byte_is_written_again() {
 }
 
 #[test]
-fn both_parts_and_their_join_stay_spoiled() {
+fn both_parts_and_their_join_stay_unreadable() {
     let (device, panel) = card::open();
-    let mut head = spoiled(&device, &panel, &device.stream().unwrap());
+    let mut head = failed_write(&device, &panel, &device.stream().unwrap());
     let tail = head.split_off(4).unwrap();
     assert!(head.read().is_err() && tail.read().is_err());
     head.fill(1).unwrap();
@@ -39,12 +39,12 @@ fn both_parts_and_their_join_stay_spoiled() {
 }
 
 #[test]
-fn a_copy_queued_behind_a_failure_is_spoiled_too() {
+fn a_copy_queued_behind_a_failure_fails_too() {
     let (device, panel) = card::open();
     let (first, second) = (device.stream().unwrap(), device.stream().unwrap());
     let mut onward = device.alloc::<u8>(8, Kind::Device).unwrap();
     let gate = stall(&first);
-    let mem = spoiled(&device, &panel, &first);
+    let mem = failed_write(&device, &panel, &first);
     second.copy(&mut onward, &mem).unwrap();
     drop(gate);
     assert!(onward.to_vec().is_err());
@@ -54,7 +54,7 @@ fn a_copy_queued_behind_a_failure_is_spoiled_too() {
 fn a_stream_reports_a_failure_once_and_works_on() {
     let (device, panel) = card::open();
     let stream = device.stream().unwrap();
-    let _mem = spoiled(&device, &panel, &stream);
+    let _mem = failed_write(&device, &panel, &stream);
     let event = stream.record().unwrap();
     assert!(stream.synchronize().is_err() && event.synchronize().is_err());
     let mut fresh = device.alloc::<u8>(8, Kind::Device).unwrap();
@@ -64,10 +64,10 @@ fn a_stream_reports_a_failure_once_and_works_on() {
 }
 
 #[test]
-fn the_next_owner_of_spoiled_memory_gets_zeros() {
+fn the_next_owner_of_unreadable_memory_gets_zeros() {
     let (device, panel) = card::open();
     let stream = device.stream().unwrap();
-    drop(spoiled(&device, &panel, &stream));
+    drop(failed_write(&device, &panel, &stream));
     assert_eq!(device.alloc::<u8>(8, Kind::Pinned).unwrap().read().unwrap(), [0; 8]);
 }
 
@@ -101,11 +101,11 @@ fn work_stays_ordered_when_the_driver_has_no_events() {
 }
 
 #[test]
-fn a_copy_is_spoiled_by_a_failure_that_is_found_while_it_is_being_queued() {
+fn a_copy_fails_with_a_failure_that_is_found_while_it_is_being_queued() {
     let (device, panel) = card::open();
     let stream = device.stream().unwrap();
     let mut onward = device.alloc::<u8>(8, Kind::Device).unwrap();
-    let mem = spoiled(&device, &panel, &stream);
+    let mem = failed_write(&device, &panel, &stream);
     // To get an event back, the stream waits for its oldest work, and so finds the failure.
     panel.is_out_of_events.store(true, SeqCst);
     stream.copy(&mut onward, &mem).unwrap();
@@ -115,11 +115,11 @@ fn a_copy_is_spoiled_by_a_failure_that_is_found_while_it_is_being_queued() {
 }
 
 #[test]
-fn a_launch_is_spoiled_by_a_failure_that_another_thread_finds_meanwhile() {
+fn a_launch_fails_with_a_failure_that_another_thread_finds_meanwhile() {
     let (device, panel) = card::open();
     let stream = device.stream().unwrap();
     let mut output = device.upload(&[1u8]).unwrap();
-    let input = spoiled(&device, &panel, &stream);
+    let input = failed_write(&device, &panel, &stream);
     let launched = stream.launch(|launch| {
         launch.read(&input)?;
         launch.write(&mut output)?;

@@ -284,7 +284,7 @@ fn a_capture_takes_untracked_memory_and_refuses_tracked() {
     let mut target = rig.shared.write(cache.view_mut(4..).unwrap()).unwrap();
     rig.shared.as_cudarc().memcpy_dtod(&source, &mut target).unwrap();
     drop((source, target));
-    // Nor does memhal's other work spoil the capture.
+    // Nor does memhal's other work invalidate the capture.
     drop(rig.shared.device().upload(&[1u8; 100]).unwrap());
     rig.shared.device().trim().unwrap();
     rig.end_capture().unwrap();

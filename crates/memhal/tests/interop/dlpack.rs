@@ -119,8 +119,8 @@ fn the_legacy_form_carries_the_same_memory_and_deleter() {
 
 #[test]
 fn what_a_mem_cannot_represent_is_refused_with_the_reason_and_given_back() {
-    type Spoil = fn(&mut Raw);
-    let cases: [(Spoil, &str); 12] = [
+    type Damage = fn(&mut Raw);
+    let cases: [(Damage, &str); 12] = [
         (|raw| raw.strides = [1, 2].as_ptr(), "contiguous"),
         (|raw| raw.strides = [4, 1].as_ptr(), "contiguous"),
         (|raw| raw.strides = [0, 1].as_ptr(), "contiguous"),
@@ -134,9 +134,9 @@ fn what_a_mem_cannot_represent_is_refused_with_the_reason_and_given_back() {
         (|raw| raw.device = [7, 0], "device type is 7"),
         (|raw| raw.version = [2, 0], "DLPack 2.0"),
     ];
-    for (spoil, reason) in cases {
+    for (damage, reason) in cases {
         let mut foreign = Foreign::new();
-        spoil(&mut foreign.raw);
+        damage(&mut foreign.raw);
         let refused = foreign.import(None).unwrap_err();
         assert!(refused.to_string().contains(reason), "{refused} lacks {reason:?}");
         let tensor = refused.into_inner();

@@ -129,7 +129,7 @@ impl Vendor for Acl {
         let is_barred = BARRED_BY_CAPTURE.contains(&function)
             && !self.global_captures.is_empty()
             && stream::CAPTURE_MODE.get() == ACL_MODEL_RI_CAPTURE_MODE_GLOBAL;
-        require!(!is_barred => ACL_ERROR_RT_CAPTURE_MODE_NOT_SUPPORT, "it spoils a graph capture");
+        require!(!is_barred => ACL_ERROR_RT_CAPTURE_MODE_NOT_SUPPORT, "it invalidates a graph capture");
         Ok(())
     }
 

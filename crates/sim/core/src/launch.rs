@@ -166,7 +166,7 @@ impl Driver {
     }
 }
 
-/// A copy of `library` in which `dlsym` does not find `functions`, since their names are spoilt.
+/// A copy of `library` in which `dlsym` does not find `functions`, since their names are altered.
 /// That gives every profile a library of its own from one build.
 fn without(library: &Path, functions: &[&str]) -> io::Result<PathBuf> {
     let library = fs::canonicalize(library)?;

@@ -92,7 +92,7 @@ impl Vendor for Cuda {
         let is_barred = !self.global_captures.is_empty()
             && stream::CAPTURE_MODE.get() == CAPTURE_MODE_GLOBAL
             && BARRED_BY_CAPTURE.contains(&function);
-        require!(!is_barred => STREAM_CAPTURE_UNSUPPORTED, "it spoils a graph capture");
+        require!(!is_barred => STREAM_CAPTURE_UNSUPPORTED, "it invalidates a graph capture");
         Ok(())
     }
 

@@ -68,7 +68,7 @@ fn a_buffer_that_it_cannot_reach_is_refused(cx: &Context) -> Verdict {
     Ok(())
 }
 
-/// Whether the queue took the copy. A list of pieces is spoilt as soon as the call returns.
+/// Whether the queue took the copy. A list of pieces is overwritten as soon as the call returns.
 ///
 /// # Safety
 ///
@@ -152,7 +152,7 @@ fn a_queue_runs_its_work_in_order(cx: &Context) -> Verdict {
     let rig = Rig::new(cx)?;
     let mut block = rig.block(Kind::Device, 65 * STEP)?;
     let (buffer, expected) = (&*block.buffer, &mut block.expected);
-    // Each step reads what the last wrote, and then spoils what it read.
+    // Each step reads what the last wrote, and then overwrites what it read.
     rig.run(|queue| {
         for (from, to) in (0..64).map(|step| (step * STEP, (step + 1) * STEP)) {
             // SAFETY: the ranges are apart and within the buffer, and `run` ends the work.

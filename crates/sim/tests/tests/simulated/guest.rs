@@ -201,7 +201,7 @@ fn an_adopted_streams_owner_goes_when_its_work_ends_though_the_pool_saw_that_wor
 }
 
 #[test]
-fn blocking_copies_spoil_no_global_capture_and_leave_the_threads_mode_as_it_was() {
+fn blocking_copies_invalidate_no_global_capture_and_leave_the_threads_mode_as_it_was() {
     Scenario::new(|sim| {
         sim.enter(0);
         let (device, bytes) = (sim.open(0)?, noise(100));
@@ -253,7 +253,7 @@ fn a_graph_capture_takes_in_no_event_and_is_not_disturbed() {
 }
 
 #[test]
-fn memory_dropped_while_its_stream_captures_spoils_nothing_and_is_freed() {
+fn memory_dropped_while_its_stream_captures_invalidates_nothing_and_is_freed() {
     Scenario::new(|sim| {
         sim.enter(0);
         let device = sim.open(0)?;

@@ -124,7 +124,7 @@ const ON_CUDA: &[Misstep] = &[
     ("not mapped", |it| {
         it.copy(it.sim.create("cuMemAddressReserve", [2 << 20, 0]), it.device, 1, 3, 0)
     }),
-    ("spoils a graph capture", |it| {
+    ("invalidates a graph capture", |it| {
         it.sim.call("cuStreamBeginCapture_v2", [it.streams[0], 0]);
         it.free(it.device)
     }),
