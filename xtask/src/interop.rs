@@ -12,7 +12,7 @@ use crate::test::{self, Outcome};
 
 const SCRIPT: &str = "crates/memhal/examples/dlpack_round_trip/round_trip.py";
 /// The examples that need a GPU, and what they need of cudarc.
-const EXAMPLES: [&str; 3] = ["cache_swap", "cublas_overlap", "nccl_all_reduce"];
+const EXAMPLES: [&str; 4] = ["cache_swap", "cublas_overlap", "nccl_all_reduce", "sleep_and_wake"];
 const LIBRARIES: &str = "cudarc-019,cudarc/cublas,cudarc/nccl";
 /// What applications ask of cudarc: a release, and features of their own.
 const APPLICATIONS: [(&str, &str); 2] =

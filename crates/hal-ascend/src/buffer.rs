@@ -1,5 +1,6 @@
-//! Device, pinned, mapped and registered memory.
+//! Device, pinned, mapped, registered and reserved memory.
 
+use std::ops::Range;
 use std::ptr::NonNull;
 
 use hal::{Error, ErrorKind, Native, Result};
@@ -9,6 +10,7 @@ use crate::context::Context;
 use crate::driver::Handle;
 use crate::driver::sys::*;
 use crate::registration::{Claim, page_size};
+use crate::reserved::ReservedRange;
 
 /// What a buffer is to ACL's copy calls.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,6 +29,7 @@ pub(crate) enum Space {
 enum Allocation {
     Device(Handle),
     Host(Handle),
+    Reserved(ReservedRange),
     Borrowed,
 }
 
@@ -72,6 +75,20 @@ impl Buffer {
         let mut buffer = Self::new(context, Space::Device, start, size);
         buffer.allocation = Allocation::Device(start);
         Ok(buffer)
+    }
+
+    pub(crate) fn reserved(context: &'static Context, size: usize) -> Result<Self> {
+        let range = ReservedRange::new(context, size)?;
+        let mut buffer = Self::new(context, Space::Device, range.start, size);
+        buffer.allocation = Allocation::Reserved(range);
+        Ok(buffer)
+    }
+
+    fn range(&self) -> Result<&ReservedRange> {
+        match &self.allocation {
+            Allocation::Reserved(range) => Ok(range),
+            _ => Err(Error::unsupported("this buffer is not a reserved range")),
+        }
     }
 
     pub(crate) fn pinned(context: &'static Context, size: usize) -> Result<Self> {
@@ -189,6 +206,16 @@ unsafe impl hal::Buffer for Buffer {
     fn native(&self) -> Option<Native> {
         self.for_kernels.map(|address| Native::Address(address.0.expose_provenance() as u64))
     }
+
+    unsafe fn commit(&self, range: Range<usize>) -> Result<()> {
+        // SAFETY: the caller's terms.
+        unsafe { self.range()?.commit(range) }
+    }
+
+    unsafe fn decommit(&self, range: Range<usize>) -> Result<()> {
+        // SAFETY: the caller's terms.
+        unsafe { self.range()?.decommit(range.start) }
+    }
 }
 
 impl Drop for Buffer {
@@ -205,7 +232,7 @@ impl Drop for Buffer {
             match self.allocation {
                 Allocation::Device(base) => acl.aclrtFree(base.0),
                 Allocation::Host(base) => acl.aclrtFreeHost(base.0),
-                Allocation::Borrowed => Ok(()),
+                Allocation::Reserved(_) | Allocation::Borrowed => Ok(()),
             }
         });
     }

@@ -14,6 +14,7 @@ use crate::driver::sys::ACL_HBM_MEM;
 use crate::driver::{Driver, Handle};
 use crate::memcpy::Stream;
 use crate::registration::page_size;
+use crate::reserved;
 use crate::route::Route;
 
 pub(crate) struct Device {
@@ -30,6 +31,10 @@ impl Device {
         let (_, total) = memory_figures(context).map_err(cannot_open)?;
         info.total_memory = Some(total).filter(|&total| total > 0);
         info.capabilities -= refused_registrations(context, &info).map_err(cannot_open)?;
+        if let Some(granularity) = reserved::granularity(context).map_err(cannot_open)? {
+            info.capabilities |= Capabilities::VIRTUAL_MEMORY;
+            info.granularity = granularity;
+        }
         Ok(Self { context, info })
     }
 
@@ -156,6 +161,13 @@ unsafe impl Allocator for Device {
 
     unsafe fn adopt_queue(&self, queue: *mut c_void) -> Result<Box<dyn Memcpy>> {
         Ok(Box::new(Stream::foreign(self.context, Handle(queue))))
+    }
+
+    fn reserve(&self, size: usize) -> Result<Box<dyn hal::Buffer>> {
+        if !self.info.has(Capabilities::VIRTUAL_MEMORY) {
+            return Err(self.lacks("virtual memory", "allocate the whole size at once"));
+        }
+        Ok(Box::new(Buffer::reserved(self.context, size)?))
     }
 
     fn enable_peer(&self, peer: &dyn Allocator) -> Result<()> {

@@ -24,6 +24,7 @@ mod event;
 mod fill;
 mod memcpy;
 mod registration;
+mod reserved;
 mod route;
 
 use std::ffi::CString;
@@ -36,7 +37,7 @@ use crate::device::Device;
 use crate::driver::Driver;
 
 /// Lists the Ascend devices. It sets no device, and so cannot tell how much memory each has, nor
-/// whether the driver will register host memory. It initialises ACL only if that release insists.
+/// whether the driver will register host memory or has virtual memory. It initialises ACL only if that release insists.
 ///
 /// # Errors
 ///

@@ -20,6 +20,7 @@ const MAX_WIDTH: usize = 5_000_000;
 const MAX_HEIGHT: usize = 5 << 20;
 /// ACL cuts a longer queued copy into tasks of 4 GiB, whose length overflows a field of 32 bits.
 const MAX_QUEUED_COPY: usize = 2 << 30;
+const MAX_BOUNCE: usize = 4 << 20;
 
 type HostFunction = Box<dyn FnOnce() + Send>;
 /// Holds a host function until ACL calls back, or until the call that queues it fails.
@@ -76,6 +77,32 @@ impl Stream {
         }
     }
 
+    /// A blocking copy between two devices. ACL's own does not work on virtual memory.
+    ///
+    /// # Safety
+    ///
+    /// Both ends are valid for `size` bytes, and no work conflicts.
+    unsafe fn copy_through_host(&self, Route { dst, src, .. }: &Route, size: usize) -> Result<()> {
+        let mut bytes = vec![0u8; size.min(MAX_BOUNCE)];
+        let host = bytes.as_mut_ptr().cast();
+        let result = (0..size).step_by(MAX_BOUNCE).try_for_each(|offset| {
+            let len = MAX_BOUNCE.min(size - offset);
+            let (to, from) =
+                (dst.address.wrapping_byte_add(offset), src.address.wrapping_byte_add(offset));
+            // SAFETY: the caller's terms, and the vector has `len` bytes.
+            unsafe {
+                let download =
+                    |acl: &Driver| acl.aclrtMemcpy(host, len, from, len, ACL_MEMCPY_DEVICE_TO_HOST);
+                let upload =
+                    |acl: &Driver| acl.aclrtMemcpy(to, len, host, len, ACL_MEMCPY_HOST_TO_DEVICE);
+                src.peer.unwrap_or(self.context).run_relaxed(download)?;
+                dst.peer.unwrap_or(self.context).run_relaxed(upload)
+            }
+        });
+        // A blocking copy that times out leaves its DMA queued.
+        result.inspect_err(|_| std::mem::forget(bytes))
+    }
+
     /// # Safety
     ///
     /// Both ends stay valid until the work ends, and ACL may queue a copy between them.
@@ -105,6 +132,9 @@ unsafe impl Memcpy for Stream {
         if route.can_queue() {
             // SAFETY: the caller keeps both ends valid until the work ends, and ACL may queue them.
             unsafe { self.queue_copy(dst, src, size, kind) }
+        } else if route.is_peer() {
+            // SAFETY: the caller keeps both ends valid.
+            self.in_order(|_| unsafe { self.copy_through_host(&route, size) })
         } else {
             // SAFETY: the caller keeps both ends valid.
             self.in_order(|acl| unsafe { acl.aclrtMemcpy(dst, size, src, size, kind) })

@@ -12,7 +12,8 @@ use crate::driver::sys::*;
 pub(crate) struct Endpoint {
     pub(crate) address: *mut c_void,
     space: Space,
-    is_remote: bool,
+    /// The other device, if it is in one's memory.
+    pub(crate) peer: Option<&'static Context>,
 }
 
 impl Endpoint {
@@ -21,24 +22,26 @@ impl Endpoint {
             Place::Buffer(buffer, offset) => (buffer, offset),
             Place::Host(address) => {
                 let (address, space) = (address.as_ptr().cast(), Space::Pageable);
-                return Some(Self { address, space, is_remote: false });
+                return Some(Self { address, space, peer: None });
             }
         };
-        let (start, space, is_remote) = match buffer.downcast_ref::<Buffer>() {
+        let (start, space, peer) = match buffer.downcast_ref::<Buffer>() {
             Some(own) => match own.space {
                 Space::Device if !context.reaches(own.context) => return None,
-                Space::Device => (own.start.0, Space::Device, !context.is(own.context)),
-                Space::Locked if !context.is(own.context) => (own.start.0, Space::Pageable, false),
-                space => (own.start.0, space, false),
+                Space::Device => {
+                    (own.start.0, Space::Device, Some(own.context).filter(|it| !context.is(it)))
+                }
+                Space::Locked if !context.is(own.context) => (own.start.0, Space::Pageable, None),
+                space => (own.start.0, space, None),
             },
             None if buffer.flags().contains(BufferFlags::BRACKETED) => return None,
-            None => (buffer.host_address()?.as_ptr().cast(), Space::Pageable, false),
+            None => (buffer.host_address()?.as_ptr().cast(), Space::Pageable, None),
         };
-        Some(Self { address: start.wrapping_byte_add(offset), space, is_remote })
+        Some(Self { address: start.wrapping_byte_add(offset), space, peer })
     }
 
     fn is_local_device(&self) -> bool {
-        self.space == Space::Device && !self.is_remote
+        self.space == Space::Device && self.peer.is_none()
     }
 
     fn can_queue(&self, alignment: usize) -> bool {
@@ -66,7 +69,7 @@ impl Route {
     }
 
     pub(crate) fn is_peer(&self) -> bool {
-        self.dst.is_remote || self.src.is_remote
+        self.dst.peer.is_some() || self.src.peer.is_some()
     }
 
     /// The true direction. Older releases cannot infer it.

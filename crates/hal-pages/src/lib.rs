@@ -6,12 +6,15 @@
 //! | Share memory with cameras and codecs | [`DmaBuf`] |
 //! | Reserve addresses, and commit memory later | [`ReservedRange`] |
 //! | Learn what the system has | [`nodes`], [`page_size`], [`huge_page_sizes`], [`total_memory`], [`available_memory`] |
+//! | Stay within a container's limits | [`check_room`], [`cgroup_limit`], [`address_limit`] |
 //! | Learn where pages are | [`residency`] |
 //!
 //! Applications use `memhal::host`, which wraps all this in safe memory. Anything but plain pages
 //! needs Linux, and is [unsupported](hal::ErrorKind::Unsupported) elsewhere.
 
+mod cgroup;
 mod dma_buf;
+mod limits;
 mod os;
 mod page_type;
 mod pages;
@@ -25,6 +28,7 @@ mod system;
 mod topology;
 
 pub use dma_buf::DmaBuf;
+pub use limits::{address_limit, cgroup_limit, check_room, check_room_to_populate};
 pub use os::page_size;
 pub use page_type::{PageType, huge_page_sizes};
 pub use pages::{Pages, advise_huge};

@@ -33,9 +33,9 @@ pub(crate) fn place_strictly(request: &PageRequest, repeat: Repeat) -> Result<Ma
         Spread::Anywhere if matches!(pages, PageType::Huge(_)) => new_pages.populate(all)?,
         Spread::Anywhere => {}
         Spread::Near(node) => {
-            let node = node.map_or_else(only_node, Ok)?;
-            Node::usable(node)?.check_capacity(all.end, pages)?;
-            new_pages.bind(all, node)?;
+            let node = Node::nearest_usable(node.map_or_else(only_node, Ok)?)?;
+            node.check_capacity(all.end, pages)?;
+            new_pages.bind(all, node.id())?;
         }
         Spread::Runs(ref weights) => {
             let runs = divide(size, pages.unit(), weights);
@@ -96,7 +96,9 @@ fn set_preferences(mapping: &Mapping, request: &PageRequest) {
     let (size, pages) = (mapping.size(), request.pages);
     let runs = match request.spread {
         Spread::Anywhere | Spread::Near(None) => Vec::new(),
-        Spread::Near(Some(node)) => vec![(node, 0..size)],
+        Spread::Near(Some(node)) => {
+            vec![(Node::nearest_usable(node).map_or(node, |node| node.id()), 0..size)]
+        }
         Spread::Runs(ref weights) => divide(request.size, pages.unit(), weights),
         Spread::Interleaved(ref nodes) => {
             let _ = mapping.set_policy(0..size, Policy::Interleave(nodes));

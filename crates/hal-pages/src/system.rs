@@ -5,22 +5,27 @@ use std::sync::OnceLock;
 
 use hal::{Error, ErrorKind, Result};
 
-/// Returns the host's bytes of RAM, or `None` if the system does not report them.
+use crate::limits;
+
+/// Returns the host's bytes of RAM, within this process's cgroup and `RLIMIT_AS`, or `None` if the
+/// system does not report them.
 pub fn total_memory() -> Option<usize> {
-    meminfo("MemTotal")
+    meminfo("MemTotal").into_iter().chain(limits::least()).min()
 }
 
-/// Returns the bytes that could be used without swapping, or `None` if the system does not report
-/// them.
+/// Returns the bytes that this process could use without swapping or meeting a limit, or `None` if the
+/// system does not report them.
 pub fn available_memory() -> Option<usize> {
-    meminfo("MemAvailable")
+    meminfo("MemAvailable").into_iter().chain(limits::least_room()).min()
 }
 
 /// Returns the most bytes that one allocation could ever hold: RAM plus swap.
+///
+/// The process's limits may allow less. They can change, so each allocation checks them.
 pub fn max_allocation() -> usize {
     static LIMIT: OnceLock<usize> = OnceLock::new();
     *LIMIT.get_or_init(|| {
-        let ram = total_memory().unwrap_or(usize::MAX);
+        let ram = meminfo("MemTotal").unwrap_or(usize::MAX);
         ram.saturating_add(meminfo("SwapTotal").unwrap_or(0)).min(isize::MAX as usize)
     })
 }
@@ -39,8 +44,10 @@ pub(crate) fn round_up(size: usize, unit: usize) -> Result<usize> {
 
 /// The error for `size` bytes that might fit once something is freed.
 pub(crate) fn out_of_memory(size: usize) -> Error {
-    Error::new(ErrorKind::OutOfMemory, format!("the host has no room for {size} more bytes"))
-        .with_requested(size)
+    limits::address_error(size).unwrap_or_else(|| {
+        Error::new(ErrorKind::OutOfMemory, format!("the host has no room for {size} more bytes"))
+            .with_requested(size)
+    })
 }
 
 /// Reads one of the kernel's files that hold a single number.

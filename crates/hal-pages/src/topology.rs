@@ -87,6 +87,21 @@ impl Node {
         })
     }
 
+    /// Node `id` if this process can allocate on it, and otherwise the nearest one where it can.
+    pub(crate) fn nearest_usable(id: u32) -> Result<Self> {
+        Self::usable(id).or_else(|error| {
+            // There is a distance for each node that is online, in order.
+            let distances =
+                read_to_string(format!("{NODES}/node{id}/distance")).unwrap_or_default();
+            let distances =
+                distances.split_whitespace().map(|distance| distance.parse::<u32>().ok());
+            let others = distances.zip(nodes());
+            let usable =
+                others.filter_map(|(distance, it)| Some((distance?, Self::usable(it.id).ok()?)));
+            usable.min_by_key(|&(distance, _)| distance).map(|(_, node)| node).ok_or(error)
+        })
+    }
+
     /// The node `id`, if this process may put memory there.
     pub(crate) fn usable(id: u32) -> Result<Self> {
         let Some(node) = Self::read(id) else {

@@ -1,5 +1,7 @@
 //! Tensors in memory that candle has allocated on a CUDA device.
 
+use std::sync::{Mutex, PoisonError};
+
 use candle_core::cuda_backend::CudaDType;
 use candle_core::cuda_backend::cudarc::driver::{CudaSlice, CudaViewMut, DeviceRepr};
 use candle_core::op::BackpropOp;
@@ -40,7 +42,14 @@ enum Destination {
 }
 
 fn share(device: &CudaDevice) -> Result<SharedStream> {
-    SharedStream::new(device.cuda_stream()).map_err(Error::wrap)
+    /// Each device stays open, so that its staging serves the next call too.
+    static OPEN: Mutex<Vec<memhal::Device>> = Mutex::new(Vec::new());
+    let shared = SharedStream::new(device.cuda_stream()).map_err(Error::wrap)?;
+    let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+    if !open.contains(shared.device()) {
+        open.push(shared.device().clone());
+    }
+    Ok(shared)
 }
 
 fn destination(info: &TensorInfo, device: &CudaDevice) -> Result<Destination> {

@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 #[cfg(doc)]
 use memhal::ErrorKind::*;
-use memhal::{Error, Mem, Pod, Result, View, ViewMut};
+use memhal::{Error, Mem, Pod, Result, Sleepable, View, ViewMut};
 use safetensors::Dtype;
 
 /// A Rust type that is one of the format's. The others, such as fp8, are reached as [bytes](Tensor::bytes).
@@ -128,5 +128,12 @@ impl Tensor {
             )));
         }
         Ok(())
+    }
+}
+
+/// Small tensors of one load share allocations, and so sleep only together.
+impl<'a> From<&'a mut Tensor> for Sleepable<'a> {
+    fn from(tensor: &'a mut Tensor) -> Self {
+        Self::from(&mut tensor.bytes)
     }
 }

@@ -24,6 +24,7 @@
 //! | Bound and watch the pool | [`Device::set_budget`], [`Device::stats`], [`Device::trim`] |
 //! | Own, borrow and copy memory | [`Mem`], and [`View`] and [`ViewMut`] for ranges of it |
 //! | Queue work, and wait for it or await it | [`Stream`], [`Event`] |
+//! | Grow memory in place, or free the card and come back | [`GrowableMem`], [`SleepSet`] |
 //! | Read and write files | [`Mem::read_file`], [`FileBatch`] |
 //! | Run your own kernels | [`Stream::launch`] |
 //! | Order work yourself | [`Untracked`] |
@@ -83,8 +84,9 @@ pub mod opencl;
 pub use api::assume_cores;
 pub use api::{
     AllocOptions, Arg, ArgMut, Attached, BackendInfo, BufferHandle, Device, DevicePtr,
-    DevicePtrMut, Event, EventFuture, FileBatch, Launch, Mem, Refused, Stream, StreamOptions,
-    TransferStats, Untracked, View, ViewMut, backends, set_copy_threads,
+    DevicePtrMut, Event, EventFuture, FileBatch, GrowableMem, Launch, Mem, Refused, SleepSet,
+    Sleepable, Stream, StreamOptions, TransferStats, Untracked, View, ViewMut, backends,
+    set_copy_threads,
 };
 #[doc(no_inline)]
 pub use bytemuck::Pod;

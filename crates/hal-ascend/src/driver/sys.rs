@@ -16,6 +16,7 @@ pub(crate) type aclError = i32;
 pub(crate) type aclrtContext = *mut c_void;
 pub(crate) type aclrtStream = *mut c_void;
 pub(crate) type aclrtEvent = *mut c_void;
+pub(crate) type aclrtDrvMemHandle = *mut c_void;
 pub(crate) type aclmdlRI = *mut c_void;
 pub(crate) type aclrtHostFunc = unsafe extern "C" fn(args: *mut c_void);
 pub(crate) type aclrtExceptionInfoCallback = unsafe extern "C" fn(info: *mut aclrtExceptionInfo);
@@ -26,6 +27,10 @@ pub(crate) type aclrtRunMode = u32;
 pub(crate) type aclrtMemcpyKind = u32;
 pub(crate) type aclrtMemMallocPolicy = u32;
 pub(crate) type aclrtMemAttr = u32;
+pub(crate) type aclrtMemHandleType = u32;
+pub(crate) type aclrtMemAllocationType = u32;
+pub(crate) type aclrtMemLocationType = u32;
+pub(crate) type aclrtMemGranularityOptions = u32;
 pub(crate) type aclrtHostRegisterType = u32;
 pub(crate) type aclrtEventStatus = u32;
 pub(crate) type aclrtEventRecordedStatus = u32;
@@ -38,6 +43,21 @@ pub(crate) struct aclrtExceptionInfo {
     _opaque: [u8; 0],
 }
 
+#[repr(C)]
+pub(crate) struct aclrtMemLocation {
+    pub(crate) id: u32,
+    pub(crate) kind: aclrtMemLocationType,
+}
+
+#[repr(C)]
+pub(crate) struct aclrtPhysicalMemProp {
+    pub(crate) handle_type: aclrtMemHandleType,
+    pub(crate) allocation_type: aclrtMemAllocationType,
+    pub(crate) attribute: aclrtMemAttr,
+    pub(crate) location: aclrtMemLocation,
+    pub(crate) reserved: u64,
+}
+
 pub(crate) const ACL_DEVICE: aclrtRunMode = 0;
 pub(crate) const ACL_HOST: aclrtRunMode = 1;
 pub(crate) const ACL_MEMCPY_HOST_TO_HOST: aclrtMemcpyKind = 0;
@@ -46,6 +66,11 @@ pub(crate) const ACL_MEMCPY_DEVICE_TO_HOST: aclrtMemcpyKind = 2;
 pub(crate) const ACL_MEMCPY_DEVICE_TO_DEVICE: aclrtMemcpyKind = 3;
 pub(crate) const ACL_MEM_MALLOC_HUGE_FIRST: aclrtMemMallocPolicy = 0;
 pub(crate) const ACL_HBM_MEM: aclrtMemAttr = 1;
+pub(crate) const ACL_HBM_MEM_HUGE: aclrtMemAttr = 4;
+pub(crate) const ACL_MEM_HANDLE_TYPE_NONE: aclrtMemHandleType = 0;
+pub(crate) const ACL_MEM_ALLOCATION_TYPE_PINNED: aclrtMemAllocationType = 0;
+pub(crate) const ACL_MEM_LOCATION_TYPE_DEVICE: aclrtMemLocationType = 1;
+pub(crate) const ACL_RT_MEM_ALLOC_GRANULARITY_MINIMUM: aclrtMemGranularityOptions = 0;
 pub(crate) const ACL_HOST_REGISTER_MAPPED: aclrtHostRegisterType = 0;
 pub(crate) const ACL_HOST_REG_MAPPED: u32 = 0x2;
 pub(crate) const ACL_HOST_REG_PINNED: u32 = 0x1000_0000;
@@ -280,6 +305,23 @@ api! {
             address: *mut c_void, mapped: *mut *mut c_void, flags: u32,
         ) -> aclError;
         fn aclrtHostUnregister(address: *mut c_void) -> aclError;
+        fn aclrtMemGetAllocationGranularity(
+            properties: *mut aclrtPhysicalMemProp, option: aclrtMemGranularityOptions,
+            granularity: *mut usize,
+        ) -> aclError;
+        fn aclrtReserveMemAddress(
+            address: *mut *mut c_void, size: usize, alignment: usize, hint: *mut c_void, flags: u64,
+        ) -> aclError;
+        fn aclrtReleaseMemAddress(address: *mut c_void) -> aclError;
+        fn aclrtMallocPhysical(
+            memory: *mut aclrtDrvMemHandle, size: usize, properties: *const aclrtPhysicalMemProp,
+            flags: u64,
+        ) -> aclError;
+        fn aclrtFreePhysical(memory: aclrtDrvMemHandle) -> aclError;
+        fn aclrtMapMem(
+            address: *mut c_void, size: usize, offset: usize, memory: aclrtDrvMemHandle, flags: u64,
+        ) -> aclError;
+        fn aclrtUnmapMem(address: *mut c_void) -> aclError;
         fn aclrtLaunchHostFunc(
             stream: aclrtStream, function: aclrtHostFunc, argument: *mut c_void,
         ) -> aclError;

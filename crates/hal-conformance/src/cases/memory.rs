@@ -130,7 +130,14 @@ fn exhausted_memory_is_an_error_that_passes(cx: &Context) -> Verdict {
     let alloc = || cx.device.alloc::<u8>(size, Kind::Device);
     let held = (0..free / size.max(1)).map_while(|_| alloc().ok()).collect::<Vec<_>>();
     ensure!(!held.is_empty(), "{size} of {free} free bytes were refused");
+    let reserved = || cx.device.stats(Kind::Device).map(|stats| stats.reserved_bytes);
+    let before = reserved()?;
     let error = refused(alloc(), ErrorKind::OutOfMemory, &size.to_string())?;
+    ensure!(
+        reserved()? <= before,
+        "a refusal raised what is held from {before} to {}",
+        reserved()?
+    );
     ensure!(error.requested() == Some(size), "the error carries {:?}", error.requested());
     witness.verify()?;
     // No trim comes between: the allocation itself reclaims what has been dropped.

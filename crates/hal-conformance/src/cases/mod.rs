@@ -24,6 +24,7 @@ mod events;
 mod failure;
 mod files;
 mod fill;
+mod fixed_address;
 mod foreign;
 mod large;
 mod launch;
@@ -64,6 +65,7 @@ const GROUPS: &[(&str, &[(&str, OneDevice)])] = &[
     ("files", files::CASES),
     ("lifetime", lifetime::CASES),
     ("pool", pool::CASES),
+    ("fixed_address", fixed_address::CASES),
     ("bad_input", bad_input::CASES),
     ("memory", memory::CASES),
     ("large", large::CASES),

@@ -13,6 +13,7 @@ cases!(OneDevice:
     a_reused_block_waits_for_its_last_owner,
     merged_and_split_blocks_keep_their_work,
     the_cpu_waits_before_it_writes_a_reused_block,
+    the_cpu_gets_a_ready_block_while_there_is_room,
     a_tight_loop_waits_for_another_streams_work,
     racing_threads_never_see_each_others_bytes,
     a_budget_reclaims_before_it_refuses,
@@ -199,9 +200,10 @@ fn merged_and_split_blocks_keep_their_work(cx: &Context) -> Verdict {
 }
 
 fn the_cpu_waits_before_it_writes_a_reused_block(cx: &Context) -> Verdict {
-    // More than the pool passes over for being busy.
-    const ROUNDS: usize = 48;
-    let cx = cx.private()?;
+    const ROUNDS: usize = 8;
+    let cx = cx.empty_pool()?;
+    // There is no room for a block that is ready.
+    cx.device.set_pinned_budget(Some(4 * KIB))?;
     let stream = cx.device.stream()?;
     for_each(cx.pooled_kinds().filter(|kind| kind.is_cpu_visible()), |kind| {
         let data = cx.random(ROUNDS * KIB);
@@ -217,6 +219,22 @@ fn the_cpu_waits_before_it_writes_a_reused_block(cx: &Context) -> Verdict {
         })?;
         same(&sink.to_vec()?, &data)
     })
+}
+
+fn the_cpu_gets_a_ready_block_while_there_is_room(cx: &Context) -> Verdict {
+    let cx = cx.empty_pool()?;
+    let (stream, mut sink) = (cx.device.stream()?, cx.holding(Kind::Device, &[0; KIB])?);
+    // A driver may wait for every stream when it pins memory.
+    drop(cx.holding(Kind::Pinned, &[0; KIB])?);
+    let hold = cx.stall(&stream)?;
+    for round in 0..100u8 {
+        let mut mem = stream.alloc::<u8>(KIB, Kind::Pinned)?;
+        ensure!(mem.is_ready(memhal::Access::Write)?, "block {round} is still in use");
+        mem.write()?.fill(round);
+        stream.copy(&mut sink, &mem)?;
+    }
+    hold.release()?;
+    same(&sink.to_vec()?, &[99; KIB])
 }
 
 fn a_tight_loop_waits_for_another_streams_work(cx: &Context) -> Verdict {

@@ -192,6 +192,10 @@ fn unzeroed_memory_holds_what_is_written(cx: &Context) -> Verdict {
 /// The stream's next allocation takes the block at once, while an upload from it is still queued.
 fn zeroing_a_reused_block_waits_for_its_last_owner(cx: &Context) -> Verdict {
     let cx = cx.private()?;
+    if std::env::var_os("MEMHAL_POOL").is_none() {
+        // With more room, the pool would sooner grow than reuse pinned memory that is busy.
+        cx.device.set_pinned_budget(Some(LEN / 2 * 3))?;
+    }
     let stream = cx.device.stream()?;
     for_each(cx.own_kinds(), |kind| {
         let (data, mut old) = (cx.random(LEN), stream.alloc(LEN, kind)?);

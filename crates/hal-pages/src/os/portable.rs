@@ -18,6 +18,14 @@ fn needs_linux<T>(ability: &str) -> Result<T> {
 
 pub(crate) fn advise_huge(_address: NonNull<u8>, _size: usize) {}
 
+pub(crate) fn address_limit() -> Option<usize> {
+    None
+}
+
+pub(crate) fn resident_bytes(_address: NonNull<u8>, _size: usize) -> usize {
+    0
+}
+
 pub(crate) fn nodes_of(_pages: &[usize], _nodes: &mut [i32]) -> Result<()> {
     needs_linux("asking where pages are")
 }

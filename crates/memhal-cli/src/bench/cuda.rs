@@ -12,7 +12,7 @@ use super::arena::{self, Rotation};
 use super::cuda_kernels::Kernels;
 use super::race::{Bench, Case, Contender};
 use super::transfers::Baseline;
-use super::{GIB, MIB, cuda_shapes, cuda_stalls, cuda_streams};
+use super::{GIB, MIB, cuda_shapes, cuda_stalls, cuda_streams, cuda_virtual};
 
 pub(super) struct Cudarc {
     buffer: CudaSlice<u8>,
@@ -159,6 +159,7 @@ impl Baseline for Cudarc {
         cuda_shapes::rows(bench, device, self.stream.cu_stream())?;
         let kernels = Kernels::load(self.stream.context())?;
         cuda_streams::rows(bench, device, &self.stream, &kernels)?;
+        cuda_virtual::rows(bench, device, &self.stream, &kernels)?;
         cuda_stalls::rows(bench, device, &self.stream, &kernels)
     }
 

@@ -16,6 +16,8 @@ mod cuda_shapes;
 mod cuda_stalls;
 #[cfg(feature = "cuda")]
 mod cuda_streams;
+#[cfg(feature = "cuda")]
+mod cuda_virtual;
 mod files;
 mod host;
 mod load;

@@ -1,13 +1,14 @@
 //! `memhal replay`: what an allocation log would cost in the pool.
 
 mod cell;
+mod dry_run;
 mod rows;
 mod trace;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Error, Result, ensure};
-use memhal::{Device, ErrorKind, Kind, Mem};
+use memhal::{Device, DeviceClass, ErrorKind, Kind, Mem};
 use serde::Serialize;
 
 use self::trace::Counts;
@@ -18,9 +19,12 @@ use crate::output;
 pub(crate) struct Args {
     /// A log in RMM's CSV format, from RMM or from MEMHAL_ALLOC_LOG; - is standard input
     file: PathBuf,
-    /// Allocate on this device, such as host or cuda:0 [default: the best one]
+    /// Allocate on this device, such as cuda:0; host takes no memory [default: the best one]
     #[arg(long)]
     device: Option<String>,
+    /// Pool as on a device with no virtual memory, such as OpenCL's. It needs no device
+    #[arg(long, conflicts_with = "device")]
+    slabs: bool,
     /// Fail unless the log fits in this much device memory, such as 12GiB
     #[arg(long, value_name = "SIZE", value_parser = crate::size::parse)]
     budget: Option<usize>,
@@ -49,7 +53,11 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let name = args.file.display();
     spare_earlier_log()?;
     let mut trace = Trace::open(&args.file).with_context(|| format!("cannot read {name}"))?;
-    let device = args.device.as_deref().map_or_else(Device::best, Device::open)?;
+    let wanted = if args.slabs { Some("host") } else { args.device.as_deref() };
+    let mut device = wanted.map_or_else(Device::best, Device::open)?;
+    if device.info().class == DeviceClass::Host {
+        device = dry_run::open(device.info(), !args.slabs)?;
+    }
     device.set_budget(args.budget)?;
 
     let mut live = Vec::new();

@@ -5,6 +5,7 @@ mod batches;
 mod census;
 mod copies;
 mod program;
+mod sleeps;
 mod slot;
 
 use std::num::NonZero;

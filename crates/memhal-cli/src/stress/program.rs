@@ -9,7 +9,7 @@ use memhal::{
 };
 
 use super::slot::{Slot, random_bytes};
-use super::{awaits, batches, copies};
+use super::{awaits, batches, copies, sleeps};
 
 /// A thread keeps about this many buffers, and the world this many of each shared sort.
 const SLOTS: usize = 10;
@@ -50,6 +50,7 @@ const OPERATIONS: &[(&str, usize, Operation)] = &[
     ("upload or batch", 8, |program, slot| program.batch(slot).map(Some)),
     ("async", 4, |program, slot| program.await_copy(slot).map(Some)),
     ("file", 2, |program, slot| program.through_file(slot).map(Some)),
+    ("grow or sleep", 1, |program, slot| program.grow_or_sleep(slot).map(Some)),
     ("verify", 16, |program, slot| program.verify(&slot).map(|()| Some(slot))),
     ("borrow", 8, |program, slot| program.borrow(slot).map(Some)),
     ("split", 5, |program, slot| program.split(slot).map(Some)),
@@ -138,6 +139,10 @@ impl<'a> Program<'a> {
                 Slot { mem, model }
             }
             2..5 => Slot { mem: stream.alloc(len, options)?, model: vec![0; len] },
+            5 if self.rng.u8(..4) == 0 => {
+                let mem = futures_lite::future::block_on(device.alloc_async(len, options))?;
+                Slot { mem, model: vec![0; len] }
+            }
             _ => Slot { mem: device.alloc(len, options)?, model: vec![0; len] },
         })
     }
@@ -195,6 +200,16 @@ impl<'a> Program<'a> {
         dst.mem.view_mut(to.clone())?.read_file(&file, offset)?;
         dst.model[to].copy_from_slice(&src.model[from]);
         Ok(dst)
+    }
+
+    fn grow_or_sleep(&mut self, mut slot: Slot) -> Result<Slot> {
+        if self.rng.u8(..4) == 0 {
+            let stream = self.stream(slot.mem.device());
+            sleeps::grow(&mut slot, &stream, &mut self.rng)?;
+        } else {
+            sleeps::sleep(&mut slot, &mut self.rng)?;
+        }
+        Ok(slot)
     }
 
     fn rewrite(&mut self, mut slot: Slot) -> Result<Slot> {

@@ -159,3 +159,17 @@ fn the_bench_times_a_log() {
     assert_eq!(report["rows"][0]["bytes"], 8_145_728);
     assert_eq!(report["rows"][0]["shape"], "timed, 16 calls");
 }
+
+#[test]
+fn only_the_budget_decides_whether_a_log_fits() {
+    const SIZE: u64 = 1 << 42;
+    let log = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&log, format!("Action,Pointer,Size\nallocate,0x1000,{SIZE}\n")).unwrap();
+    for pool in ["--device=host", "--slabs"] {
+        let args = ["replay", log.path().to_str().unwrap(), pool, "--json", "--budget"];
+        let report = crate::json(&[&args[..], &["8192GiB"]].concat());
+        assert_eq!(report["peak_reserved_bytes"], SIZE);
+        assert_eq!(report["driver_allocations"] == 1, pool == "--slabs");
+        assert!(crate::complaint(&[&args[..], &["4095GiB"]].concat()).contains("does not fit"));
+    }
+}

@@ -5,13 +5,58 @@ use bytemuck::Pod;
 use hal::ErrorKind::*;
 use hal::{Access, Piece, Result};
 
-use super::{Device, Mem, View};
+use super::{AllocOptions, Device, Mem, View};
 use crate::order::Use;
 use crate::shape::try_with_capacity;
 use crate::storage::Span;
 use crate::transfer::{self, Op, Target};
 
 impl Device {
+    /// Allocates as [`alloc`](Self::alloc) does, and resolves when no earlier owner's work is left on the
+    /// memory. If its kind has a budget that is used up, it waits until others drop enough.
+    ///
+    /// Tasks get their memory in the order in which they asked. That bounds a server's pinned memory:
+    ///
+    /// ```
+    /// use memhal::{Device, Kind};
+    ///
+    /// let device = Device::best()?;
+    /// device.set_pinned_budget(Some(256 << 20))?;
+    /// let mut request = futures_lite::future::block_on(device.alloc_async::<u8>(4096, Kind::Pinned))?;
+    /// request.write()?[0] = 1; // it does not wait
+    /// # Ok::<(), memhal::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`alloc`](Self::alloc). [`OutOfMemory`](hal::ErrorKind::OutOfMemory) only if there is no budget,
+    /// or nothing is live that could make room.
+    pub async fn alloc_async<T: Pod + Send>(
+        &self,
+        len: usize,
+        options: impl Into<AllocOptions>,
+    ) -> Result<Mem<T>> {
+        let options = options.into();
+        let kind = options.raw.kind;
+        self.raw().check()?;
+        let place = self.pool().room(kind).first_place().await;
+        let mem = loop {
+            let something_freed = place.next_notification();
+            let before = self.stats(kind)?;
+            let may_get_room = before.budget_bytes.is_some() && before.live_bytes > 0;
+            let device = self.clone();
+            match transfer::offload(&[], move |_| device.alloc::<T>(len, options)).await {
+                Err(error) if error.kind() == hal::ErrorKind::OutOfMemory && may_get_room => {
+                    something_freed.await;
+                }
+                answer => break answer?,
+            }
+        };
+        drop(place);
+        transfer::ready(&mem.region, Use::Replace).await?;
+        Ok(mem)
+    }
+
     /// Copies the slice that `values` owns into new [`Kind::Device`](crate::Kind::Device) memory, on
     /// another thread. It is the [async](Mem#async-transfers) form of [`upload`](Self::upload).
     ///

@@ -10,7 +10,7 @@ use hal::ErrorKind::*;
 use hal::{Allocator, DeviceInfo, Result};
 
 use crate::driver::RawDevice;
-use crate::pool::Pool;
+use crate::pool::{Pool, Settings};
 
 /// A processor with memory: a GPU, an NPU, or the host.
 ///
@@ -57,7 +57,7 @@ impl Device {
     /// [`InvalidArgument`] if `MEMHAL_POOL` has an unknown value, or the file that `MEMHAL_ALLOC_LOG`
     /// names cannot be written.
     pub fn from_backend(allocator: Box<dyn Allocator>) -> Result<Self> {
-        Pool::new(RawDevice::new(allocator, None)?).map(Self)
+        Pool::new(RawDevice::new(allocator, None)?, Settings::from_environment()?).map(Self)
     }
 
     /// Returns the device's name, limits and capabilities.

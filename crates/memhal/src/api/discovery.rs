@@ -10,7 +10,7 @@ use hal::{Allocator, DeviceClass, DeviceInfo, Error, ErrorKind, Result};
 
 use super::Device;
 use crate::driver::{FreeQueue, RawDevice};
-use crate::pool::Pool;
+use crate::pool::{Pool, Settings};
 use crate::sys::sync::Mutex;
 use crate::sys::{fork, rank};
 
@@ -45,11 +45,13 @@ static DRIVERS: [(&str, Option<Driver>); 4] = [
 type Name = (&'static str, usize);
 
 /// A device that has been opened by name.
+#[derive(Clone)]
 struct Opened {
     /// It is gone once nothing uses the device.
     pool: Weak<Pool>,
     /// Every opening shares it, so that a trim covers what earlier ones have left to be freed.
     frees: Arc<FreeQueue>,
+    settings: Arc<Settings>,
 }
 
 static OPENED: LazyLock<Mutex<BTreeMap<Name, Opened>, { rank::DEVICE_TABLE }>> =
@@ -166,13 +168,16 @@ fn open(name: &str) -> Result<Device> {
     }
     // Opening can take seconds, so it is done with no lock. The loser of a race drops its device.
     let allocator = (driver.open)(ordinal)?;
-    let first = || Opened { pool: Weak::new(), frees: FreeQueue::new(&allocator.info().id) };
-    let frees = Arc::clone(&OPENED.lock().entry(key).or_insert_with(first).frees);
-    let pool = Pool::new(RawDevice::new(allocator, Some(Arc::clone(&frees)))?)?;
+    let frees = FreeQueue::new(&allocator.info().id);
+    let first = Opened { pool: Weak::new(), frees, settings: Settings::from_environment()? };
+    let Opened { frees, settings, .. } = OPENED.lock().entry(key).or_insert(first).clone();
+    let device = RawDevice::new(allocator, Some(Arc::clone(&frees)))?;
+    // The pool is made under the lock, so that no other opening changes the settings unseen by it.
     let mut table = OPENED.lock();
     if let Some(winner) = table.get(&key).and_then(|opened| opened.pool.upgrade()) {
         return Ok(Device(winner));
     }
-    table.insert(key, Opened { pool: Arc::downgrade(&pool), frees });
+    let pool = Pool::new(Arc::clone(&device), Arc::clone(&settings))?;
+    table.insert(key, Opened { pool: Arc::downgrade(&pool), frees, settings });
     Ok(Device(pool))
 }

@@ -11,6 +11,8 @@ use crate::driver::Owners;
 use crate::pool::{LiveAllocations, MemoryStats};
 
 /// # The pool
+///
+/// The settings of a device that is opened by name last for the process, whether or not it stays open.
 impl Device {
     /// Bounds the [`Kind::Device`] memory that this device holds from its driver, pooled or not.
     ///
@@ -37,12 +39,30 @@ impl Device {
     ///
     /// Only [those of any call](crate#errors).
     pub fn set_budget(&self, bytes: Option<usize>) -> Result<()> {
-        self.pool().set_budget(bytes)
+        self.pool().set_limits(|limits| limits.budget = bytes)
     }
 
     /// Returns the [budget](Self::set_budget), or `None` if there is none.
     pub fn budget(&self) -> Option<usize> {
-        self.pool().budget()
+        self.pool().limits().budget
+    }
+
+    /// Bounds the [`Kind::Pinned`] memory that this device holds, as [`set_budget`](Self::set_budget) does
+    /// device memory. The same bound holds for [`Kind::Mapped`] memory. Staging is not counted.
+    ///
+    /// Within the bound, the pool grows sooner than hand out a block that queued work still uses.
+    /// [`alloc_async`](Self::alloc_async) waits for room in it.
+    ///
+    /// # Errors
+    ///
+    /// Only [those of any call](crate#errors).
+    pub fn set_pinned_budget(&self, bytes: Option<usize>) -> Result<()> {
+        self.pool().set_limits(|limits| limits.pinned_budget = bytes)
+    }
+
+    /// Returns the [budget](Self::set_pinned_budget) for pinned memory, or `None` if there is none.
+    pub fn pinned_budget(&self) -> Option<usize> {
+        self.pool().limits().pinned_budget
     }
 
     /// Bounds the idle [`Kind::Pinned`] memory that the pool keeps.
@@ -54,12 +74,12 @@ impl Device {
     ///
     /// Only [those of any call](crate#errors).
     pub fn set_idle_pinned_limit(&self, bytes: usize) -> Result<()> {
-        self.pool().set_idle_pinned_limit(bytes)
+        self.pool().set_limits(|limits| limits.idle_pinned = bytes)
     }
 
     /// Returns the [limit](Self::set_idle_pinned_limit) on idle pinned memory.
     pub fn idle_pinned_limit(&self) -> usize {
-        self.pool().idle_pinned_limit()
+        self.pool().limits().idle_pinned
     }
 
     /// Bounds the pinned memory through which ordinary memory is copied: 64 MiB by default.
@@ -70,14 +90,12 @@ impl Device {
     ///
     /// Only [those of any call](crate#errors).
     pub fn set_staging_limit(&self, bytes: usize) -> Result<()> {
-        self.raw().check()?;
-        self.pool().staging().set_limit(bytes);
-        Ok(())
+        self.pool().set_limits(|limits| limits.staging = bytes)
     }
 
     /// Returns the [limit](Self::set_staging_limit) on staging memory.
     pub fn staging_limit(&self) -> usize {
-        self.pool().staging().limit()
+        self.pool().limits().staging
     }
 
     /// Gives the driver back all memory that nothing uses, staging included.
@@ -111,6 +129,16 @@ impl Device {
     /// [`DeviceLost`] in a forked child. A lost device still answers.
     pub fn stats(&self, kind: Kind) -> Result<MemoryStats> {
         self.pool().stats(kind)
+    }
+
+    /// Sets the peaks in every kind's [`stats`](Self::stats) to the present figures.
+    ///
+    /// # Errors
+    ///
+    /// As for [`stats`](Self::stats).
+    #[doc(alias = "reset_peak_memory_stats")]
+    pub fn reset_peaks(&self) -> Result<()> {
+        self.pool().reset_peaks()
     }
 
     /// Lists what is still allocated, by kind and [label](crate::AllocOptions::label), the largest first.

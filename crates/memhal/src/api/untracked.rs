@@ -128,6 +128,13 @@ impl<T: Pod> Untracked<T> {
     }
 }
 
+impl<T> Untracked<T> {
+    /// The memory, unless it has other handles.
+    pub(super) fn only_handle(&mut self) -> Option<&mut Mem<T>> {
+        Arc::get_mut(&mut self.0)
+    }
+}
+
 impl<T> Clone for Untracked<T> {
     fn clone(&self) -> Self {
         Self(Arc::clone(&self.0))

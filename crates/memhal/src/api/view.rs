@@ -8,12 +8,11 @@ use std::ptr::NonNull;
 use bytemuck::Pod;
 #[cfg(doc)]
 use hal::ErrorKind::*;
-use hal::{Access, Advice, Error, ErrorKind, Kind, Native, Result};
+use hal::{Access, Advice, Error, Kind, Native, Result};
 
 use super::{Device, DevicePtr, Mem, ViewMut};
 use crate::order::Use;
 use crate::storage::Span;
-use crate::sys;
 use crate::transfer::{self, Route, Target};
 
 /// Elements borrowed for reading: the source of any copy.
@@ -119,22 +118,7 @@ impl<'a, T: Pod> View<'a, T> {
     ///
     /// As for [`Mem::to_vec`].
     pub fn to_vec(&self) -> Result<Vec<T>> {
-        self.span.check(Access::Read)?;
-        let (len, size) = (self.len(), self.span.size());
-        let mut values = Vec::<T>::new();
-        values.try_reserve_exact(len).map_err(|_| {
-            let reason = format!("the host has no room for a vector of {size} bytes");
-            Error::new(ErrorKind::OutOfMemory, reason).with_requested(size)
-        })?;
-        let address = NonNull::from(values.spare_capacity_mut()).cast::<u8>();
-        // SAFETY: the vector has room for `size` bytes, which nothing else uses. They are only
-        // written, and count as elements once the copy has filled them all.
-        unsafe {
-            sys::fault_in(address, size);
-            transfer::copy_flat::<T>(Span::of_slice(address, size), self.span)?;
-            values.set_len(len);
-        }
-        Ok(values)
+        transfer::to_vec(self.span)
     }
 
     /// Returns how a blocking copy from `src` into this memory would travel.

@@ -104,6 +104,9 @@ impl RawBuffer {
     /// Allocates from the driver, by the quickest way that it offers.
     pub(crate) fn allocate(device: &Arc<RawDevice>, request: Request) -> Result<Self> {
         tracing::debug!(%device, kind = %request.kind, bytes = request.size, "allocating");
+        if matches!(request.kind, Kind::Pinned | Kind::Mapped) {
+            hal_pages::check_room(request.size)?;
+        }
         if let Some(pinned) = pinned::pin_huge_pages(device, request)? {
             let mut buffer = Self::new(device, request.kind, pinned.buffer);
             buffer.keep_alive = KeepAlive::Pages { _pages: pinned.pages };
@@ -154,6 +157,9 @@ impl RawBuffer {
         let address = address.ok_or_else(|| Error::unsupported("the memory has no CPU address"))?;
         let mut memory = HostMemory::new(address, self.size());
         memory.dma_buf = self.dma_buf;
+        if self.dma_buf.is_none() {
+            hal_pages::check_room_to_populate(address, self.size())?;
+        }
         device.frees().throttle();
         // SAFETY: this buffer keeps the memory mapped and its descriptor open for long enough.
         let backend = device.call(|device| unsafe { device.attach(memory) })?;

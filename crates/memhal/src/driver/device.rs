@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 use std::fmt;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use hal::{
@@ -25,12 +25,19 @@ struct Peer {
     is_accessible: bool,
 }
 
+/// Whoever holds a device's idle memory.
+pub(crate) trait IdleMemory: Send + Sync {
+    /// Gives the driver what is known to be idle. It waits for no work, and makes no stream or event.
+    fn release_at_once(&self);
+}
+
 /// A backend's device. The fields drop in order.
 pub(crate) struct RawDevice {
     info: DeviceInfo,
     pub(super) health: Health,
     accepts_borrowed_memory: bool,
     peers: Mutex<Vec<Peer>, { rank::LEAF }>,
+    idle_memory: OnceLock<Weak<dyn IdleMemory>>,
     pub(super) idle_queues: Deferred<Mutex<Vec<Box<dyn Memcpy>>, { rank::LEAF }>>,
     allocator: Deferred<Box<dyn Allocator>>,
     frees: Arc<FreeQueue>,
@@ -59,6 +66,7 @@ impl RawDevice {
             info,
             accepts_borrowed_memory: allocator.accepts_borrowed_memory(),
             peers: Mutex::default(),
+            idle_memory: OnceLock::new(),
             idle_queues: Deferred::new(&frees, Mutex::default()),
             allocator: Deferred::new(&frees, allocator),
             frees,
@@ -71,6 +79,26 @@ impl RawDevice {
         self.check()?;
         host_function::check()?;
         self.health.observe(call(&**self.allocator))
+    }
+
+    /// As [`call`](Self::call), for a stream or an event, whose memory the driver takes from the device.
+    #[inline]
+    pub(super) fn call_to_create<T>(
+        &self,
+        call: impl Fn(&dyn Allocator) -> Result<T>,
+    ) -> Result<T> {
+        match self.call(&call) {
+            // An error that names no call is a backend's own count of events, which memory does not help.
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && error.call().is_some() => {
+                self.idle_memory.get().and_then(Weak::upgrade).ok_or(error)?.release_at_once();
+                self.call(call)
+            }
+            answer => answer,
+        }
+    }
+
+    pub(crate) fn set_idle_memory(&self, holder: Weak<dyn IdleMemory>) {
+        _ = self.idle_memory.set(holder);
     }
 
     /// Calls the backend even if the device is lost, to learn that work has ended or to release
@@ -121,7 +149,7 @@ impl RawDevice {
     }
 
     pub(super) fn create_queue(&self, options: QueueOptions) -> Result<Box<dyn Memcpy>> {
-        self.call(|device| match device.create_queue_with(options) {
+        self.call_to_create(|device| match device.create_queue_with(options) {
             Err(error) if error.kind() == ErrorKind::Unsupported => device.create_queue(),
             answer => answer,
         })

@@ -16,7 +16,7 @@ mod queue;
 
 pub(crate) use buffer::{Copier, RawBuffer};
 pub(crate) use deferred::Owner;
-pub(crate) use device::{RawDevice, RawEvent};
+pub(crate) use device::{IdleMemory, RawDevice, RawEvent};
 pub(crate) use free_queue::{FreeQueue, Owners, Pending, Readiness, Running, When};
 pub(crate) use internal_queue::InternalQueue;
 pub(crate) use queue::{Drained, OwnedQueue, Queue};

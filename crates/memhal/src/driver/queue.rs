@@ -145,7 +145,7 @@ impl Queue<'_> {
     #[inline]
     pub(crate) fn record(self, timing: Timing) -> Result<RawEvent> {
         self.device.frees().activity().note_use();
-        let event = self.device.call(|_| self.backend.record(timing))?;
+        let event = self.device.call_to_create(|_| self.backend.record(timing))?;
         Ok(RawEvent(ParentOnly::new(event)))
     }
 

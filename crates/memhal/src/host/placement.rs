@@ -43,7 +43,7 @@ impl Placement {
         Self::ratios([(node, 1)])
     }
 
-    /// All on the node nearest to `device`.
+    /// All on the node of `device`, or on the nearest to it that has memory which this process may use.
     pub fn near(device: &Device) -> Self {
         Self::spread(Spread::Near(device.info().numa_node))
     }

@@ -74,7 +74,7 @@ pub(crate) struct Hazards {
     /// Work that only a writer waits for: reads, and whatever an earlier owner left running.
     reads: Fences,
     pub(crate) zeroing: Zeroing,
-    /// An earlier owner left work among the reads, and this one has not written since.
+    /// There is work that the owner did not queue, and it has not written since.
     has_inherited_work: bool,
 }
 
@@ -202,6 +202,14 @@ impl Tracker {
                 }
             }
             None
+        });
+    }
+
+    /// Records the queued zeroing of bytes that the buffer has just gained.
+    pub(crate) fn record_growth(&self, zeroed: Fence) {
+        self.update(|all| {
+            all.writes.insert(zeroed);
+            all.has_inherited_work = true;
         });
     }
 

@@ -5,11 +5,15 @@ use std::sync::Arc;
 use hal::{BufferFlags, Native};
 
 use super::budget::Reservation;
+use super::commits::Commits;
 use super::free_list::{Id, NONE};
 use super::policy::Class;
+use super::sleep::Sleep;
 use super::stats::Entry;
 use crate::driver::RawBuffer;
 use crate::order::Fences;
+use crate::sys::rank;
+use crate::sys::sync::Mutex;
 
 /// Where a block came from, and so where it goes back to.
 pub(super) enum Origin {
@@ -17,6 +21,8 @@ pub(super) enum Origin {
     Heap,
     /// It is a whole buffer, which counts in the budget until it has been freed.
     Dedicated { _reservation: Box<Reservation> },
+    /// It is the start of a range of its own, whose commits count in the budget until it has been freed.
+    Growable(Box<Mutex<Commits<Reservation>, { rank::HEAP_GROWTH }>>),
     /// It is a whole buffer that the pool did not allocate, and does not count.
     Foreign,
 }
@@ -29,6 +35,7 @@ pub(crate) struct Block {
     pub(crate) offset: usize,
     /// Nobody has written it since the driver zeroed it.
     pub(crate) is_zeroed: bool,
+    pub(super) sleep: Sleep,
     pub(super) entry: Entry,
     pub(super) origin: Origin,
     /// Its place in a heap's free lists, if it has one.
@@ -47,9 +54,15 @@ impl Block {
         Box::new(Self {
             work: Fences::new(),
             buffer: Arc::clone(&self.buffer),
+            sleep: Sleep::default(),
             origin: Origin::Foreign,
             ..*self
         })
+    }
+
+    /// The bytes that were asked for.
+    pub(crate) fn size(&self) -> usize {
+        self.entry.size
     }
 
     pub(crate) fn label(&self) -> Option<&'static str> {
@@ -62,6 +75,7 @@ impl Block {
             is_zeroed: buffer.has(BufferFlags::ZEROED),
             buffer: Arc::new(buffer),
             offset: 0,
+            sleep: Sleep::default(),
             entry,
             origin,
             id: NONE,

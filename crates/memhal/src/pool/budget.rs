@@ -40,6 +40,10 @@ impl Budget {
         self.limit.store(bytes.unwrap_or(NO_LIMIT), Relaxed);
     }
 
+    pub(super) fn reset_peak(&self) {
+        self.peak.store(self.reserved(), Relaxed);
+    }
+
     /// By how much `bytes` more would exceed the limit.
     pub(super) fn shortfall(&self, bytes: usize) -> usize {
         self.reserved().saturating_add(bytes).saturating_sub(self.limit.load(Relaxed))

@@ -10,7 +10,6 @@ use super::block::Block;
 use super::busy::is_ready_for;
 use super::stats::Entry;
 use crate::order::Timeline;
-use crate::sys::sync::thread_number;
 use crate::sys::{SpinLock, rank};
 
 /// A loop is tight once this many allocations in a row have had at most `MOST_SIZES` sizes.
@@ -30,8 +29,6 @@ pub(crate) struct Cache {
     /// A bit for each recent size, by its hash.
     sizes: AtomicU64,
     streak: AtomicU32,
-    /// The thread that last missed.
-    thread: AtomicU64,
 }
 
 /// It is inline, since a heap block could share a cache line with another thread's.
@@ -99,18 +96,12 @@ impl Cache {
         streak == STREAK && size <= MOST_BYTES
     }
 
-    /// Opens it, on behalf of the calling thread.
     pub(super) fn open(&self) {
         self.cached.with(|_| self.is_open.store(true, Relaxed));
-        self.thread.store(thread_number(), Relaxed);
     }
 
     pub(super) fn close(&self) {
         self.cached.with(|_| self.is_open.store(false, Relaxed));
-    }
-
-    pub(super) fn is_this_threads(&self) -> bool {
-        self.thread.load(Relaxed) == thread_number()
     }
 
     pub(super) fn take_all(&self) -> impl Iterator<Item = Box<Block>> + use<> {

@@ -23,9 +23,9 @@ impl<T> Commits<T> {
         }
     }
 
-    pub(super) fn remove(&mut self, commit: &Range<usize>) {
-        self.ends.remove(&commit.start);
+    pub(super) fn remove(&mut self, commit: &Range<usize>) -> Option<T> {
         self.solid = self.solid.min(commit.start);
+        self.ends.remove(&commit.start).map(|(_, value)| value)
     }
 
     #[inline]
@@ -35,6 +35,7 @@ impl<T> Commits<T> {
 
     /// The parts of `range` that have no memory, in order.
     pub(super) fn gaps(&self, range: Range<usize>) -> Vec<Range<usize>> {
+        let range = range.start.max(self.solid).min(range.end)..range.end;
         let before = self.ends.range(..range.start).next_back();
         let mut covered = before.map_or(range.start, |(_, &(end, _))| end.max(range.start));
         let mut gaps = Vec::new();

@@ -74,17 +74,57 @@ impl PoolHandle {
         Ok(block)
     }
 
+    /// An empty block of device memory that can grow to `largest` bytes.
+    pub(crate) fn allocate_growable(
+        &self,
+        label: Option<&'static str>,
+        largest: usize,
+    ) -> Result<Box<Block>> {
+        let block =
+            self.pool().heap(Kind::Device).allocate_growable(Entry { size: 0, label }, largest)?;
+        self.log(Kind::Device, block.entry, || Action::Allocate(block.log_pointer()));
+        Ok(block)
+    }
+
+    /// Changes the size of a growable block, within its range. New bytes have any contents.
+    ///
+    /// # Safety
+    ///
+    /// No work uses the bytes beyond `size`.
+    pub(crate) unsafe fn resize(&self, block: &mut Block, size: usize) -> Result<()> {
+        let (pool, before) = (self.pool(), block.entry);
+        let heap = pool.heap(Kind::Device);
+        let result = if size > before.size {
+            heap.grow(block, size, &**pool)
+        } else {
+            // SAFETY: the caller's terms.
+            let shrunk = unsafe { heap.shrink(block, size) };
+            heap.room.notify();
+            shrunk
+        };
+        if block.entry != before {
+            self.log(Kind::Device, before, || Action::Free(block.log_pointer()));
+            self.log(Kind::Device, block.entry, || Action::Allocate(block.log_pointer()));
+        }
+        result
+    }
+
     /// Takes back a pooled block, with the work that is left on it.
     #[inline]
     pub(crate) fn free(&self, kind: Kind, block: Box<Block>) {
+        let heap = self.pool().heap(kind);
+        if block.is_asleep() {
+            return heap.free_asleep(block);
+        }
         self.log(kind, block.entry, || Action::Free(block.log_pointer()));
         let uncached = match self.cache(kind) {
             Some(cache) => cache.keep(block),
             None => Some(block),
         };
         if let Some(block) = uncached {
-            self.pool().heap(kind).free(block);
+            heap.free(block);
         }
+        heap.room.notify();
     }
 
     /// Frees a block that is a whole buffer once its work has ended, and its `attachments` before it.
@@ -94,18 +134,26 @@ impl PoolHandle {
         mut block: Box<Block>,
         attachments: Vec<Arc<RawBuffer>>,
     ) {
-        if matches!(block.origin, Origin::Dedicated { .. }) {
+        let is_counted = !matches!(block.origin, Origin::Foreign) && !block.is_asleep();
+        if is_counted {
             self.log(kind, block.entry, || Action::Free(block.log_pointer()));
             self.pool().heap(kind).arena().live.remove(block.entry);
         }
         let work = std::mem::take(&mut block.work);
         if !(attachments.is_empty() && block.buffer.frees_quickly() && work.have_ended()) {
             // An adopted buffer's memory goes with its owner, and not with this entry.
-            let bytes = if block.buffer.is_adopted() { 0 } else { block.buffer.size() };
+            let bytes = match block.origin {
+                Origin::Growable(_) => block.entry.size,
+                _ if block.buffer.is_adopted() => 0,
+                _ => block.buffer.size(),
+            };
             let when = attachments.iter().map(|attached| attached.when_to_free());
             let when = when.fold(block.buffer.when_to_free(), Ord::max);
             work.then_drop(self.pool().device().frees(), (attachments, block), bytes, when);
+        } else {
+            drop(block);
         }
+        self.pool().heap(kind).room.notify();
     }
 
     /// Logs an allocation that found no room.
@@ -121,8 +169,8 @@ impl PoolHandle {
     }
 
     #[inline]
-    fn log(&self, kind: Kind, entry: Entry, action: impl FnOnce() -> Action) {
-        let Pool { log, device, .. } = &**self.pool();
+    pub(super) fn log(&self, kind: Kind, entry: Entry, action: impl FnOnce() -> Action) {
+        let (log, device) = (&self.pool().settings.log, &self.pool().device);
         if log.is_on() && kind == Kind::Device {
             let stream = self.cache(kind).map_or(0, |cache| Arc::as_ptr(cache).addr());
             log.write(&device.info().id, action(), entry.size, stream);

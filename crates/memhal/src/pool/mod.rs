@@ -11,7 +11,8 @@
 //! | `heap`, `budget` | Driver calls, the budget, and what to do under pressure |
 //! | `cache`, `handle` | A way round that lock for a stream in a tight loop |
 //! | `staging`, `counters` | The pinned memory of staged copies; totals of transfers |
-//! | `log` | The allocation log |
+//! | `sleep` | Blocks that keep their addresses and give up their memory |
+//! | `settings`, `log` | What outlasts the pool: its limits, and the allocation log |
 
 mod arena;
 mod bins;
@@ -26,13 +27,14 @@ mod handle;
 mod heap;
 mod log;
 mod policy;
+mod settings;
+mod sleep;
 mod staging;
 mod stats;
 
 use std::cmp::Reverse;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use hal::{Kind, Result};
 
@@ -40,39 +42,36 @@ pub(crate) use self::block::Block;
 pub(crate) use self::counters::{Counter, Counters};
 pub(crate) use self::handle::PoolHandle;
 use self::heap::{Heap, Mode, Reclaim};
-use self::log::Log;
+pub(crate) use self::settings::{Limits, Settings};
+pub(crate) use self::sleep::Backup;
 pub(crate) use self::staging::{Lease, Ring, RingMap, SMALLEST_SLAB, Slab, Staging};
 pub(crate) use self::stats::Entry;
 pub use self::stats::{LiveAllocations, MemoryStats};
-use crate::driver::{Owners, RawDevice};
-use crate::sys::{fork, host_function};
-
-const MOST_IDLE_PINNED: usize = 1 << 30;
+use crate::driver::{IdleMemory, Owners, RawDevice};
+use crate::sys::{TaskQueue, fork, host_function};
 
 /// One device, and all the memory that it has allocated.
 pub(crate) struct Pool {
     heaps: [Heap; 5],
-    idle_pinned_limit: AtomicUsize,
     staging: Staging,
     counters: Counters,
-    log: Log,
+    settings: Arc<Settings>,
     device: Arc<RawDevice>,
 }
 
 impl Pool {
-    pub(crate) fn new(device: Arc<RawDevice>) -> Result<Arc<Self>> {
-        let mode = Mode::from_environment()?;
-        let host_share = hal_pages::total_memory().map_or(usize::MAX, |total| total / 16);
-        let idle_pinned_limit = host_share.min(MOST_IDLE_PINNED);
-        Ok(Arc::new(Self {
+    pub(crate) fn new(device: Arc<RawDevice>, settings: Arc<Settings>) -> Result<Arc<Self>> {
+        let (mode, limits) = (Mode::from_environment()?, *settings.limits.lock());
+        let pool = Arc::new(Self {
             heaps: [Kind::Device, Kind::Pinned, Kind::Mapped, Kind::Managed, Kind::Host]
-                .map(|kind| Heap::new(&device, kind, mode, idle_pinned_limit)),
-            idle_pinned_limit: AtomicUsize::new(idle_pinned_limit),
-            staging: Staging::new(&device),
+                .map(|kind| Heap::new(&device, kind, mode, limits)),
+            staging: Staging::new(&device, limits.staging),
             counters: Counters::default(),
-            log: Log::from_environment()?,
+            settings,
             device,
-        }))
+        });
+        pool.device.set_idle_memory(Arc::<Self>::downgrade(&pool));
+        Ok(pool)
     }
 
     #[inline]
@@ -107,26 +106,38 @@ impl Pool {
         (1..=self.heap(kind).largest).contains(&size)
     }
 
-    pub(crate) fn budget(&self) -> Option<usize> {
-        self.heap(Kind::Device).budget.limit()
+    pub(crate) fn limits(&self) -> Limits {
+        // A forked child may have the lock held for good, so it reads what the heaps go by.
+        Limits {
+            budget: self.heap(Kind::Device).budget.limit(),
+            pinned_budget: self.heap(Kind::Pinned).budget.limit(),
+            idle_pinned: self.heap(Kind::Pinned).idle_limit(),
+            staging: self.staging.limit(),
+        }
     }
 
-    pub(crate) fn set_budget(&self, bytes: Option<usize>) -> Result<()> {
+    /// Changes the limits, and gives back the idle memory that exceeds them.
+    pub(crate) fn set_limits(&self, change: impl FnOnce(&mut Limits)) -> Result<()> {
         self.device.check()?;
-        let heap = self.heap(Kind::Device);
-        heap.budget.set_limit(bytes);
-        heap.release(heap.budget.shortfall(0))
+        let mut limits = self.settings.limits.lock();
+        change(&mut limits);
+        self.heaps.iter().for_each(|heap| heap.set_limits(*limits));
+        let has_staging_changed = self.staging.replace_limit(limits.staging) != limits.staging;
+        drop(limits);
+        if has_staging_changed {
+            self.staging.free_idle();
+        }
+        self.heaps.iter().try_for_each(Heap::release_excess)
     }
 
-    pub(crate) fn idle_pinned_limit(&self) -> usize {
-        self.idle_pinned_limit.load(Ordering::Relaxed)
+    /// The tasks that wait for room for memory of `kind`.
+    pub(crate) fn room(&self, kind: Kind) -> &TaskQueue {
+        &self.heap(kind).room
     }
 
-    pub(crate) fn set_idle_pinned_limit(&self, bytes: usize) -> Result<()> {
-        self.device.check()?;
-        self.idle_pinned_limit.store(bytes, Ordering::Relaxed);
-        self.heap(Kind::Pinned).set_idle_limit(bytes);
-        self.heap(Kind::Mapped).set_idle_limit(bytes);
+    pub(crate) fn reset_peaks(&self) -> Result<()> {
+        fork::check()?;
+        self.heaps.iter().for_each(Heap::reset_peaks);
         Ok(())
     }
 
@@ -141,7 +152,7 @@ impl Pool {
         let mut report = Vec::new();
         for &kind in Kind::ALL {
             let mut arena = self.heap(kind).arena();
-            arena.empty_caches(|_| true);
+            arena.empty_caches();
             report.extend(arena.live.report(kind));
         }
         report.sort_by_key(|group| Reverse(group.bytes));
@@ -150,7 +161,7 @@ impl Pool {
 
     pub(crate) fn log_to(&self, path: &Path) -> Result<()> {
         fork::check()?;
-        self.log.start(path)
+        self.settings.log.start(path)
     }
 
     /// Waits for the work on all that has been dropped, and gives the driver all idle memory.
@@ -169,10 +180,19 @@ impl Pool {
 
 impl Reclaim for Pool {
     fn release_idle(&self) -> Result<()> {
-        self.heaps.iter().try_for_each(|heap| heap.release(usize::MAX))
+        self.heaps.iter().try_for_each(|heap| heap.release(usize::MAX))?;
+        self.heap(Kind::Device).release_asleep()
     }
 
     fn release_dropped(&self) -> Result<()> {
         self.trim(Owners::WaitBriefly)
+    }
+}
+
+impl IdleMemory for Pool {
+    fn release_at_once(&self) {
+        if let Err(error) = self.heap(Kind::Device).release_ended(usize::MAX) {
+            tracing::debug!(device = %self.device, %error, "cannot give back idle memory");
+        }
     }
 }

@@ -9,6 +9,8 @@ const MIB: usize = 1 << 20;
 const SMALL_UP_TO: usize = MIB;
 /// Slabs are multiples of a huge page.
 const SLAB_STEP: usize = 2 * MIB;
+/// The slab that large blocks of device memory share, unless they would fill half of it.
+const SHARED_SLAB: usize = 16 * MIB;
 /// The longest commit. Drivers charge by the call, but take back only whole commits.
 const LONGEST_COMMIT: usize = 32 * MIB;
 /// Under a budget, a commit is at most this fraction of it, so that nearly all of it can be used.
@@ -69,6 +71,12 @@ impl Policy {
         }
     }
 
+    /// Returns true for pooled memory that the CPU usually writes first.
+    #[inline]
+    pub(super) fn is_filled_by_cpu(&self) -> bool {
+        matches!(self.kind, Kind::Pinned | Kind::Mapped)
+    }
+
     /// The largest size whose block fits in a slab.
     pub(super) fn largest(&self) -> usize {
         self.longest_slab.saturating_sub(self.padding.next_multiple_of(32))
@@ -84,21 +92,22 @@ impl Policy {
     pub(super) fn slab_len(&self, class: Class, len: usize) -> usize {
         let wanted = match class {
             Class::Whole if len <= SMALL_UP_TO => len,
-            Class::Large if self.kind == Kind::Device && len < 8 * MIB => 16 * MIB,
+            Class::Large if self.kind == Kind::Device && len < SHARED_SLAB / 2 => SHARED_SLAB,
             _ => len.next_multiple_of(SLAB_STEP),
         };
         wanted.next_multiple_of(self.step).min(self.longest_slab)
     }
 
-    /// Whether a block of `len` may be put in a slab of `slab` bytes that has no other.
+    /// Whether a block of `len` may be put in a slab of `slab` bytes that has no other. A short block must
+    /// not keep a long slab from being given back.
     #[inline]
     pub(super) fn may_occupy(&self, class: Class, len: usize, slab: usize) -> bool {
         match class {
             Class::Whole if len <= SMALL_UP_TO => slab - len <= len / 4,
             Class::Whole => slab - len < SLAB_STEP,
-            // A long slab of locked pages must not be held by a short block.
-            Class::Large if self.kind != Kind::Device => slab / 4 <= len,
-            _ => true,
+            Class::Large if self.kind == Kind::Device => slab <= SHARED_SLAB || slab / 8 <= len,
+            Class::Large => slab / 4 <= len,
+            Class::Small => true,
         }
     }
 
@@ -117,6 +126,16 @@ impl Policy {
             _ => SMALL_RANGE,
         };
         wanted.max(len).next_multiple_of(self.granule)
+    }
+
+    /// The addresses of a block that can grow to `size` bytes, unless those are too many.
+    pub(super) fn own_range_len(&self, size: usize) -> Option<usize> {
+        (size <= LONGEST_RANGE).then(|| self.committed_len(size.max(1)))
+    }
+
+    /// The memory that a block of `size` needs at the start of a range.
+    pub(super) fn committed_len(&self, size: usize) -> usize {
+        if size == 0 { 0 } else { self.block_len(size).next_multiple_of(self.granule) }
     }
 
     /// The most to commit in one call.

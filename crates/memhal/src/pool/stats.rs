@@ -10,12 +10,11 @@ use hal::Kind;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemoryStats {
-    /// The allocations that have not been dropped.
+    /// The allocations that have not been dropped, and are not [asleep](crate::SleepSet).
     pub live_allocations: usize,
     /// Their bytes, as they were asked for.
     pub live_bytes: usize,
-    /// The most that `live_bytes` has been. Where several threads allocate in tight loops, it may
-    /// include the few blocks that their streams cache.
+    /// The most that `live_bytes` has been, since the last [`reset_peaks`](crate::Device::reset_peaks).
     pub peak_live_bytes: usize,
     /// The bytes held from the driver: live, idle in the pool, or on their way back.
     pub reserved_bytes: usize,
@@ -100,6 +99,15 @@ impl LiveStats {
         if let Some(tally) = entry.label.and_then(|label| self.labelled.get_mut(label)) {
             tally.remove(entry.size);
         }
+    }
+
+    pub(super) fn reset_peak(&mut self) {
+        self.peak = self.all.bytes;
+    }
+
+    #[inline]
+    pub(super) fn bytes(&self) -> usize {
+        self.all.bytes
     }
 
     /// The peak, had `size` more bytes been added.

@@ -2,7 +2,10 @@
 
 use std::alloc::Layout;
 
-use hal::{Access, BufferFlags, Capabilities, DeviceInfo, Error, ErrorKind, Kind, Request, Result};
+use hal::{
+    Access, BufferFlags, Capabilities, DeviceClass, DeviceInfo, Error, ErrorKind, Kind, Request,
+    Result,
+};
 
 use super::{Allocation, Region};
 use crate::driver::RawBuffer;
@@ -146,7 +149,15 @@ fn request(info: &DeviceInfo, size: usize, options: Options) -> Result<Request> 
         _ => info.max_allocation,
     };
     if size > limit {
-        let reason = format!("one allocation there has at most {limit} bytes");
+        let cause = match Some(limit).filter(|_| info.class == DeviceClass::Host) {
+            None => "",
+            limit if limit == hal_pages::cgroup_limit() => {
+                ", which is the limit of this process's cgroup"
+            }
+            limit if limit == hal_pages::address_limit() => ", which is this process's RLIMIT_AS",
+            _ => "",
+        };
+        let reason = format!("one allocation there has at most {limit} bytes{cause}");
         return Err(Error::new(ErrorKind::TooLarge, reason).with_limit(limit));
     }
     let mut request = Request::new(size, kind);

@@ -113,6 +113,26 @@ impl Allocation {
         self.pool().device()
     }
 
+    #[inline]
+    pub(crate) fn handle(&self) -> &PoolHandle {
+        &self.handle
+    }
+
+    #[inline]
+    pub(crate) fn block(&self) -> Option<&Block> {
+        self.block.as_deref()
+    }
+
+    /// Changes the size of growable memory.
+    ///
+    /// # Safety
+    ///
+    /// As for [`PoolHandle::resize`].
+    pub(super) unsafe fn resize(&mut self, size: usize) -> Result<()> {
+        // SAFETY: the caller's terms.
+        self.block.as_mut().map_or(Ok(()), |block| unsafe { self.handle.resize(block, size) })
+    }
+
     /// The buffer of the device that it was allocated on.
     #[inline]
     pub(crate) fn buffer(&self) -> Option<&RawBuffer> {
@@ -123,6 +143,9 @@ impl Allocation {
     #[inline]
     pub(crate) fn check(&self, access: Access) -> Result<()> {
         self.device().check()?;
+        if self.block().is_some_and(Block::is_asleep) {
+            return Err(Error::invalid("the memory is asleep; wake it with SleepSet::wake"));
+        }
         match self.restriction {
             Some(restriction) if access == Access::Write || !restriction.allows_reads() => {
                 Err(restriction.error())

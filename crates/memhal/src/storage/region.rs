@@ -71,6 +71,48 @@ impl Region {
         Self::new(allocation, 0, size, Tracker::new(Fences::new(), Zeroing::Done))
     }
 
+    /// Empty device memory that can be [resized](Self::resize) to `largest` bytes.
+    pub(crate) fn growable(
+        handle: PoolHandle,
+        label: Option<&'static str>,
+        largest: usize,
+    ) -> Result<Self> {
+        let block = handle.allocate_growable(label, largest)?;
+        let tracker = Tracker::new(Fences::new(), Zeroing::Done);
+        Ok(Self::new(Allocation::new(handle, Kind::Device, Some(block)), 0, 0, tracker))
+    }
+
+    /// Changes the size of a growable region. New bytes have any contents.
+    ///
+    /// # Safety
+    ///
+    /// `size` is at most its largest, and no work uses the bytes beyond it.
+    pub(crate) unsafe fn resize(&mut self, size: usize) -> Result<()> {
+        let allocation = self.allocation_mut()?;
+        // SAFETY: the caller's terms.
+        let result = unsafe { allocation.resize(size) };
+        self.size = allocation.block().map_or(0, Block::size);
+        result
+    }
+
+    /// Forgets the bytes beyond `size`, which its allocation keeps.
+    pub(crate) fn truncate(&mut self, size: usize) {
+        self.size = self.size.min(size);
+    }
+
+    /// How many regions its allocation has.
+    pub(crate) fn parts(&self) -> usize {
+        match &self.ownership {
+            Ownership::Whole(_) => 1,
+            Ownership::Part(shared) => {
+                let parts = Arc::strong_count(shared);
+                // Pairs with the drop of the last other part, so that the work which it left is seen.
+                std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
+                parts
+            }
+        }
+    }
+
     #[inline]
     pub(crate) fn allocation(&self) -> &Allocation {
         match &self.ownership {

@@ -12,26 +12,28 @@ pub(crate) const DEVICE_TABLE: u8 = 0;
 /// The cudarc work on one lent buffer.
 #[cfg(feature = "cudarc-019")]
 pub(crate) const CUDARC_USES: u8 = 1;
+/// One device's limits, held while they are applied to its pool.
+pub(crate) const SETTINGS: u8 = 2;
 /// Held while a heap reserves or commits addresses.
-pub(crate) const HEAP_GROWTH: u8 = 2;
+pub(crate) const HEAP_GROWTH: u8 = 3;
 /// Held while a heap gives idle memory back.
-pub(crate) const HEAP_RELEASE: u8 = 3;
+pub(crate) const HEAP_RELEASE: u8 = 4;
 /// Whether one buffer is mapped for the CPU.
-pub(crate) const CPU_MAPPING: u8 = 4;
+pub(crate) const CPU_MAPPING: u8 = 5;
 /// One device's allocation log.
-pub(crate) const LOG: u8 = 5;
+pub(crate) const LOG: u8 = 6;
 /// The allocation logs that the environment asked for.
-pub(crate) const LOG_TABLE: u8 = 6;
+pub(crate) const LOG_TABLE: u8 = 7;
 /// One heap's free lists and statistics.
-pub(crate) const ARENA: u8 = 7;
+pub(crate) const ARENA: u8 = 8;
 /// One stream's cached blocks.
-pub(crate) const BLOCK_CACHE: u8 = 8;
+pub(crate) const BLOCK_CACHE: u8 = 9;
 /// The fences of one buffer.
-pub(crate) const TRACKER: u8 = 9;
+pub(crate) const TRACKER: u8 = 10;
 /// One stream's pending events.
-pub(crate) const TIMELINE: u8 = 10;
+pub(crate) const TIMELINE: u8 = 11;
 /// A list, a queue or a flag whose holder takes no other lock.
-pub(crate) const LEAF: u8 = 11;
+pub(crate) const LEAF: u8 = 12;
 
 #[cfg(all(debug_assertions, not(loom)))]
 thread_local! {

@@ -1,6 +1,9 @@
 //! Taking an operation from its plan to its release.
 
-use hal::{Access, ErrorKind, Result};
+use std::ptr::NonNull;
+
+use bytemuck::Pod;
+use hal::{Access, Error, ErrorKind, Result};
 
 use super::end::pool_of;
 use super::observe::Observation;
@@ -11,6 +14,7 @@ use super::{StreamContext, Target, acquire, facts, run, submit};
 use crate::pool::Pool;
 use crate::shape::Shape;
 use crate::storage::Span;
+use crate::sys;
 
 /// Runs `op` in the order of `target`. A stream queues it if it can, and otherwise the caller waits for
 /// the stream and then runs it.
@@ -91,6 +95,27 @@ pub(crate) fn copy_flat<T>(dst: Span<'_>, src: Span<'_>) -> Result<()> {
         return Ok(());
     }
     execute(&Op::flat::<T>(dst, src)?, Target::Caller)
+}
+
+/// Copies `span`, which is whole elements, into a new vector.
+pub(crate) fn to_vec<T: Pod>(span: Span<'_>) -> Result<Vec<T>> {
+    span.check(Access::Read)?;
+    let (len, size) = (span.size().checked_div(size_of::<T>()).unwrap_or(0), span.size());
+    hal_pages::check_room(size)?;
+    let mut values = Vec::<T>::new();
+    values.try_reserve_exact(len).map_err(|_| {
+        let reason = format!("the host has no room for a vector of {size} bytes");
+        Error::new(ErrorKind::OutOfMemory, reason).with_requested(size)
+    })?;
+    let address = NonNull::from(values.spare_capacity_mut()).cast::<u8>();
+    // SAFETY: the vector has room for `size` bytes, which nothing else uses. They are only
+    // written, and count as elements once the copy has filled them all.
+    unsafe {
+        sys::fault_in(address, size);
+        copy_flat::<T>(Span::of_slice(address, size), span)?;
+        values.set_len(len);
+    }
+    Ok(values)
 }
 
 /// How a flat copy would travel.

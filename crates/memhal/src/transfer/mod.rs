@@ -10,7 +10,8 @@
 //! | Release | `executor`, `submission` | Each end's tracker gets a fence, or is cleared |
 //!
 //! A [`Batch`] takes many flat copies through those steps together, and [`offload`] takes a blocking
-//! operation through them on another thread, for an async task.
+//! operation through them on another thread, for an async task. `resize` and `sleep` change what memory
+//! a region has, with the copies and fills that this takes.
 
 mod acquire;
 mod batch;
@@ -28,7 +29,9 @@ mod offload;
 mod op;
 mod pipeline;
 mod plan;
+mod resize;
 mod run;
+pub(crate) mod sleep;
 mod slices;
 mod store_choice;
 mod submission;
@@ -39,9 +42,10 @@ mod zeroing;
 pub(crate) use acquire::{acquire, acquire_whole};
 pub(crate) use batch::Batch;
 pub(crate) use cpu_access::{borrow, end_cpu_access};
-pub(crate) use executor::{copy_flat, execute, route};
+pub(crate) use executor::{copy_flat, execute, route, to_vec};
 pub(crate) use offload::{offload, ready};
 pub(crate) use op::Op;
 pub use plan::Route;
+pub(crate) use resize::{grow, shrink};
 pub(crate) use submission::{Submission, submit};
 pub(crate) use target::{Blocking, StreamContext, Target};

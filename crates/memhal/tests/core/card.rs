@@ -15,6 +15,8 @@ pub(crate) struct Panel {
     /// The next copy is accepted, and then fails on the device.
     pub(crate) fail_next_copy: AtomicBool,
     pub(crate) is_out_of_events: AtomicBool,
+    /// While any buffer exists, there is no memory for a stream or an event.
+    pub(crate) is_full_with_any_buffer: AtomicBool,
     /// Every stream says that it captures a graph.
     pub(crate) is_capturing: AtomicBool,
     /// The events that were recorded meanwhile, which the contract forbids.
@@ -34,6 +36,17 @@ pub(crate) struct Panel {
     pub(crate) queues: AtomicUsize,
     /// The calls that a real backend would pass on to its driver.
     pub(crate) calls: AtomicUsize,
+}
+
+impl Panel {
+    fn check_room(&self) -> Result<()> {
+        if self.is_full_with_any_buffer.load(SeqCst) && self.buffers.load(SeqCst) > 0 {
+            return Err(
+                Error::new(ErrorKind::OutOfMemory, "the card is full").with_call("create", 2)
+            );
+        }
+        Ok(())
+    }
 }
 
 pub(crate) fn open() -> (Device, Arc<Panel>) {
@@ -82,6 +95,7 @@ unsafe impl Allocator for Card {
     }
 
     fn create_queue(&self) -> Result<Box<dyn Memcpy>> {
+        self.panel.check_room()?;
         let (inner, panel) = (self.host.create_queue()?, Arc::clone(&self.panel));
         panel.queues.fetch_add(1, SeqCst);
         Ok(Box::new(Queue { inner, has_failed: AtomicBool::new(false), panel }))
@@ -195,6 +209,7 @@ unsafe impl Memcpy for Queue {
     fn record(&self, timing: Timing) -> Result<Box<dyn Event>> {
         self.panel.calls.fetch_add(1, SeqCst);
         self.panel.captured_events.fetch_add(self.is_capturing()?.into(), SeqCst);
+        self.panel.check_room()?;
         if self.panel.is_out_of_events.load(SeqCst) {
             return Err(Error::new(ErrorKind::OutOfMemory, "no event is left"));
         }

@@ -13,6 +13,7 @@ mod future;
 mod never_block;
 mod observing;
 mod pool;
+mod pressure;
 #[cfg(unix)]
 mod process;
 mod staging;

@@ -99,7 +99,8 @@ fn work_on_the_shared_stream_is_ordered_both_ways() {
 fn a_borrowed_slice_is_ordered_both_ways() {
     let rig = Rig::new();
     let theirs = rig.context.new_stream().unwrap();
-    let ones = theirs.clone_htod(&[1u32; LEN]).unwrap();
+    let mut ones = theirs.alloc_zeros::<u32>(LEN).unwrap();
+    rig.shared.borrow_mut(&mut [ones.as_view_mut()], |mut views| views[0].fill(1)).unwrap();
     let mut slice = theirs.alloc_zeros::<u32>(LEN).unwrap();
 
     rig.hold_up(theirs.cu_stream());
@@ -110,7 +111,9 @@ fn a_borrowed_slice_is_ordered_both_ways() {
     rig.hold_up(rig.ours.as_raw().cast());
     let views = &mut [slice.as_view_mut()];
     rig.shared.borrow_mut(views, |mut views| rig.ours.fill(views.remove(0), 2)).unwrap();
-    assert_eq!(theirs.clone_dtoh(&slice).unwrap(), [2; LEN]);
+    theirs.memcpy_dtod(&slice, &mut ones).unwrap();
+    let read = rig.shared.borrow(&[ones.as_view()], |views| views[0].to_vec());
+    assert_eq!(read.unwrap(), [2; LEN]);
 }
 
 #[test]

@@ -8,6 +8,7 @@ pub(crate) type aclError = i32;
 pub(crate) type aclrtContext = usize;
 pub(crate) type aclrtStream = usize;
 pub(crate) type aclrtEvent = usize;
+pub(crate) type aclrtDrvMemHandle = usize;
 pub(crate) type aclmdlRI = usize;
 pub(crate) type aclrtHostFunc = unsafe extern "C" fn(args: *mut c_void);
 pub(crate) type aclrtExceptionInfoCallback = unsafe extern "C" fn(info: *mut aclrtExceptionInfo);
@@ -18,6 +19,10 @@ pub(crate) type aclrtRunMode = u32;
 pub(crate) type aclrtMemcpyKind = u32;
 pub(crate) type aclrtMemMallocPolicy = u32;
 pub(crate) type aclrtMemAttr = u32;
+pub(crate) type aclrtMemHandleType = u32;
+pub(crate) type aclrtMemAllocationType = u32;
+pub(crate) type aclrtMemLocationType = u32;
+pub(crate) type aclrtMemGranularityOptions = u32;
 pub(crate) type aclrtHostRegisterType = u32;
 pub(crate) type aclrtEventStatus = u32;
 pub(crate) type aclrtEventRecordedStatus = u32;
@@ -30,6 +35,21 @@ pub(crate) struct aclrtExceptionInfo {
     pub(crate) code: u32,
 }
 
+#[repr(C)]
+pub(crate) struct aclrtMemLocation {
+    pub(crate) id: u32,
+    pub(crate) kind: aclrtMemLocationType,
+}
+
+#[repr(C)]
+pub(crate) struct aclrtPhysicalMemProp {
+    pub(crate) handle_type: aclrtMemHandleType,
+    pub(crate) allocation_type: aclrtMemAllocationType,
+    pub(crate) attribute: aclrtMemAttr,
+    pub(crate) location: aclrtMemLocation,
+    pub(crate) reserved: u64,
+}
+
 pub(crate) const ACL_DEVICE: aclrtRunMode = 0;
 pub(crate) const ACL_HOST: aclrtRunMode = 1;
 pub(crate) const ACL_MEMCPY_HOST_TO_HOST: aclrtMemcpyKind = 0;
@@ -39,6 +59,10 @@ pub(crate) const ACL_MEMCPY_DEVICE_TO_DEVICE: aclrtMemcpyKind = 3;
 pub(crate) const ACL_MEM_MALLOC_HUGE_FIRST_P2P: aclrtMemMallocPolicy = 3;
 pub(crate) const ACL_MEM_MALLOC_NORMAL_ONLY_P2P: aclrtMemMallocPolicy = 5;
 pub(crate) const ACL_HBM_MEM: aclrtMemAttr = 1;
+pub(crate) const ACL_HBM_MEM_HUGE: aclrtMemAttr = 4;
+pub(crate) const ACL_MEM_HANDLE_TYPE_NONE: aclrtMemHandleType = 0;
+pub(crate) const ACL_MEM_ALLOCATION_TYPE_PINNED: aclrtMemAllocationType = 0;
+pub(crate) const ACL_MEM_LOCATION_TYPE_DEVICE: aclrtMemLocationType = 1;
 pub(crate) const ACL_HOST_REGISTER_MAPPED: aclrtHostRegisterType = 0;
 pub(crate) const ACL_HOST_REG_MAPPED: u32 = 0x2;
 pub(crate) const ACL_HOST_REG_PINNED: u32 = 0x1000_0000;

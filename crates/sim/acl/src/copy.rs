@@ -10,10 +10,20 @@ use crate::profile::Quirk;
 use crate::stream::running_stream;
 use crate::{SIMULATOR, Session};
 
+/// Mapped parts of a range are device memory like any other.
+fn locate(acl: &Session, area: Area, device: usize) -> Result<Target> {
+    let found = acl.memory.locate(area, device)?;
+    Ok(if found.space == Space::Reserved {
+        Target { space: Space::Device, ..found }
+    } else {
+        found
+    })
+}
+
 /// Checks a copy's two ends against each other and against the direction that the caller gave.
 fn copy(acl: &Session, dst: Area, src: Area, kind: aclrtMemcpyKind) -> Result<[Target; 2]> {
     let here = current(acl)?.device;
-    let (dst, src) = (acl.memory.locate(dst, here)?, acl.memory.locate(src, here)?);
+    let (dst, src) = (locate(acl, dst, here)?, locate(acl, src, here)?);
     let is_alias = dst.space == Space::Alias || src.space == Space::Alias;
     require!(!is_alias, "it copies through the device's address for host memory");
     let on =
@@ -112,7 +122,7 @@ fn fill(
 ) -> Result<(Work, Space)> {
     let here = current(acl)?.device;
     require!(0 < count && count <= max => ACL_ERROR_RT_PARAM_INVALID, "it fills {count} of {max}");
-    let dst = acl.memory.locate(Area::flat(dst.expose_provenance(), count), here)?;
+    let dst = locate(acl, Area::flat(dst.expose_provenance(), count), here)?;
     let is_acls = matches!(dst.space, Space::Device | Space::Shared | Space::Pinned);
     require!(is_acls, "it fills host memory that ACL did not allocate");
     require!(dst.space == Space::Pinned || dst.device == Some(here), "it fills another device");
@@ -127,6 +137,9 @@ export! {
     ) {
         let ends = flat(acl, (dst, dst_max), (src, count), kind)?;
         let is_peer = has_foreign_end(ends, Space::Device, current(acl)?.device);
+        let is_virtual = |at| acl.memory.region_at(at).is_some_and(|(_, it)| it.space == Space::Reserved);
+        let has_virtual_end = is_virtual(dst.addr()) || is_virtual(src.addr());
+        require!(!(is_peer && has_virtual_end), "only a queued copy takes virtual memory between devices");
         if is_peer && acl.vendor.quirk == Some(Quirk::NeedsP2pPolicy) {
             return Err(Refusal::answer(ACL_ERROR_RT_DRV_INTERNAL_ERROR, "the peer is out of reach"));
         }

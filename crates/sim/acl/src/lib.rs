@@ -12,6 +12,7 @@ mod failure;
 mod init;
 mod memory;
 mod profile;
+mod reserved;
 mod stream;
 
 use std::cell::Cell;
@@ -72,6 +73,7 @@ struct Acl {
     global_captures: BTreeSet<aclrtStream>,
     /// What was still held when its context was destroyed.
     lost_to_resets: Vec<String>,
+    physical: BTreeMap<aclrtDrvMemHandle, reserved::Physical>,
 }
 
 impl Acl {
@@ -108,6 +110,7 @@ impl Vendor for Acl {
             waits: Vec::new(),
             global_captures: BTreeSet::new(),
             lost_to_resets: Vec::new(),
+            physical: BTreeMap::new(),
         })
     }
 
@@ -151,7 +154,9 @@ impl Vendor for Acl {
 
     /// A device may stay set, since a thread cannot be rid of its context.
     fn leaks(&self) -> Vec<String> {
-        self.lost_to_resets.clone()
+        let physical =
+            self.physical.values().map(|it| format!("{} bytes of physical memory", it.len));
+        self.lost_to_resets.iter().cloned().chain(physical).collect()
     }
 
     fn forces_leaks(&self) -> bool {

@@ -12,6 +12,7 @@ use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
 
 use super::error::{allocation_error, syscall_error};
+use crate::limits::{check_room, check_room_to_populate};
 use crate::protection::Protection;
 use crate::system::out_of_memory;
 
@@ -21,6 +22,18 @@ const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 pub(crate) fn advise_huge(address: NonNull<u8>, size: usize) {
     // SAFETY: this advice changes neither contents nor access, whatever lies in the range.
     let _ = unsafe { mm::madvise(address.as_ptr().cast(), size, Advice::LinuxHugepage) };
+}
+
+pub(crate) fn address_limit() -> Option<usize> {
+    getrlimit(Resource::As).current?.try_into().ok()
+}
+
+/// How many of the `size` bytes at `address`, which starts a page, are in RAM.
+pub(crate) fn resident_bytes(address: NonNull<u8>, size: usize) -> usize {
+    let mut pages = vec![0u8; size.div_ceil(page_size())];
+    // SAFETY: it writes a byte for each page, or fails and leaves them all counted as absent.
+    unsafe { libc::mincore(address.as_ptr().cast(), size, pages.as_mut_ptr()) };
+    pages.iter().filter(|&&page| page & 1 == 1).count() * page_size()
 }
 
 /// Whole pages, unmapped when dropped.
@@ -38,6 +51,7 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     /// `size` zeroed bytes on a multiple of `alignment`. Both are multiples of the page size.
     pub(crate) fn new(size: usize, alignment: usize) -> Result<Self> {
+        check_room(size)?;
         Self::anonymous(size, alignment, page_size(), READ_WRITE, MapFlags::PRIVATE)
     }
 
@@ -128,6 +142,7 @@ impl Mapping {
     }
 
     pub(crate) fn lock(&self) -> Result<()> {
+        check_room_to_populate(self.address, self.size)?;
         // SAFETY: the pages are this value's own, and locking changes no contents.
         let Err(errno) = (unsafe { mm::mlock(self.at(0), self.size) }) else { return Ok(()) };
         // A call that fails part of the way leaves the range counted as locked.

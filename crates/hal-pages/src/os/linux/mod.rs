@@ -9,7 +9,7 @@ mod reserved;
 pub(crate) use dma_buf::{
     begin_access, dma_heap, end_access, map_dma_buf, poll_fences, udmabuf, wait_fences,
 };
-pub(crate) use mapping::{Mapping, advise_huge};
+pub(crate) use mapping::{Mapping, address_limit, advise_huge, resident_bytes};
 pub(crate) use numa::{nodes_of, set_affinity};
 
 pub(crate) const HAS_VIRTUAL_MEMORY: bool = true;

@@ -21,7 +21,7 @@ pub(in crate::pool) struct Evicted {
 impl Arena {
     /// Puts all that no caller holds in the free lists.
     pub(in crate::pool) fn collect_free_blocks(&mut self) {
-        self.empty_caches(|_| true);
+        self.empty_caches();
         self.restore_skipped(Accept::Any);
     }
 
@@ -38,22 +38,21 @@ impl Arena {
 
     /// Gives up vacant slabs, the longest unused first, until the idle bytes are within the limit.
     pub(in crate::pool) fn retire_excess(&mut self) -> Vec<Retired> {
-        let skipped: usize = self.skipped.iter().map(|block| self.extent(block).len).sum();
-        let idle = (self.slab_bytes + skipped).saturating_sub(self.block_bytes);
+        let idle = (self.slab_bytes + self.skipped_bytes).saturating_sub(self.block_bytes);
         if idle <= self.idle_limit || !self.may_have_vacant {
             return Vec::new();
         }
-        let retired = self.retire(idle - self.idle_limit, |_, _| true);
+        let retired = self.retire(idle - self.idle_limit, |_, _, _| true);
         self.may_have_vacant = !retired.is_empty();
         retired
     }
 
-    /// Gives up vacant slabs until they make `bytes`. `which` is given each one's class, and whether
-    /// its work has ended.
+    /// Gives up vacant slabs until they make `bytes`. `which` is given each one's class and length,
+    /// and whether its work has ended.
     pub(in crate::pool) fn retire(
         &mut self,
         mut bytes: usize,
-        which: impl Fn(Class, bool) -> bool,
+        which: impl Fn(Class, usize, bool) -> bool,
     ) -> Vec<Retired> {
         let mut vacant = Vec::new();
         for segment in self.segments.iter().flatten() {
@@ -61,7 +60,7 @@ impl Arena {
             let extent = list.extent(segment.first);
             if matches!(segment.memory, Memory::Slab { .. })
                 && list.is_vacant(segment.first)
-                && which(segment.class, self.busy.busy_until(extent, None).is_none())
+                && which(segment.class, extent.len, self.busy.busy_until(extent, None).is_none())
             {
                 vacant.push((segment.vacated, extent));
             }

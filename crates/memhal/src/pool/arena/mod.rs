@@ -3,7 +3,9 @@
 //! All of it is behind one lock, so nothing here calls a driver or waits.
 
 mod idle;
+mod sleep;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crossbeam_utils::CachePadded;
@@ -17,12 +19,14 @@ use super::cache::Cache;
 use super::commits::Commits;
 use super::free_list::{Extent, FreeList, Id};
 use super::policy::{Class, Policy};
+use super::sleep::Sleep;
 use super::stats::{Entry, LiveStats};
 use crate::driver::RawBuffer;
 use crate::order::{Fences, Timeline};
 use crate::sys;
 
-/// The most blocks that are kept out of the free lists because a stream would have had to wait.
+/// The most blocks that are kept out of the free lists because a stream would have had to wait. The CPU
+/// would block, so for the memory that it fills there is no such bound.
 const MOST_SKIPPED: usize = 32;
 
 /// What a segment has from the driver.
@@ -62,7 +66,10 @@ pub(super) struct Arena {
     /// Free blocks that an allocation passed over, because it would have had to wait for them.
     #[allow(clippy::vec_box, reason = "blocks come and go in boxes")]
     skipped: Vec<Box<Block>>,
+    skipped_bytes: usize,
     caches: Vec<Arc<CachePadded<Cache>>>,
+    /// Where the blocks that are asleep lie, by their class and id.
+    asleep: BTreeMap<(usize, Id), Extent>,
     pub(super) live: LiveStats,
     /// The bytes of all slabs, and of all blocks.
     slab_bytes: usize,
@@ -74,7 +81,7 @@ pub(super) struct Arena {
 }
 
 impl Arena {
-    pub(super) fn new(policy: Policy, idle_limit: usize) -> Self {
+    pub(super) fn new(policy: Policy) -> Self {
         Self {
             policy,
             lists: Default::default(),
@@ -83,11 +90,13 @@ impl Arena {
             shares: [policy.kind == Kind::Device; 2],
             busy: Busy::default(),
             skipped: Vec::new(),
+            skipped_bytes: 0,
             caches: Vec::new(),
+            asleep: BTreeMap::new(),
             live: LiveStats::default(),
             slab_bytes: 0,
             block_bytes: 0,
-            idle_limit,
+            idle_limit: usize::MAX,
             may_have_vacant: false,
             clock: 0,
         }
@@ -106,11 +115,15 @@ impl Arena {
             let list = &self.lists[class as usize];
             let hole = list.best_fit(len)?;
             let whole = list.extent(hole);
-            if list.is_vacant(hole) && !self.policy.may_occupy(class, len, whole.len) {
+            if list.is_vacant(hole)
+                && !self.policy.may_occupy(class, len, whole.len)
+                && matches!(self.segment(whole.segment)?.memory, Memory::Slab { .. })
+            {
                 return None;
             }
+            let may_skip = self.skipped.len() < MOST_SKIPPED || self.policy.is_filled_by_cpu();
             let busy_until = match accept {
-                Accept::ReadyFor(stream) if self.skipped.len() < MOST_SKIPPED => {
+                Accept::ReadyFor(stream) if may_skip => {
                     self.busy.busy_until(Extent { len, ..whole }, stream)
                 }
                 _ => None,
@@ -118,6 +131,7 @@ impl Arena {
             let Some(end) = busy_until else { return Some(hole) };
             let block =
                 self.take(class, hole, end.min(whole.end()) - whole.offset, Entry::UNOWNED)?;
+            self.skipped_bytes += self.extent(&block).len;
             self.skipped.push(block);
         }
     }
@@ -169,6 +183,7 @@ impl Arena {
         segment.zeros_from = segment.zeros_from.max(whole.offset + len);
         Some(Box::new(Block {
             work: Fences::new(),
+            sleep: Sleep::default(),
             buffer: Arc::clone(&segment.buffer),
             offset: whole.offset,
             is_zeroed,
@@ -224,7 +239,7 @@ impl Arena {
     #[inline]
     pub(super) fn admit(&mut self, entry: Entry) {
         if !self.caches.is_empty() && self.live.would_peak(entry.size) {
-            self.empty_caches(Cache::is_this_threads);
+            self.empty_caches();
         }
         self.live.add(entry);
     }
@@ -302,12 +317,24 @@ impl Arena {
         cache.take_all().for_each(|block| drop(self.free(block)));
     }
 
-    pub(super) fn empty_caches(&mut self, which: impl Fn(&Cache) -> bool) {
+    pub(super) fn empty_caches(&mut self) {
         let caches = std::mem::take(&mut self.caches);
-        for cache in caches.iter().filter(|cache| which(cache)) {
-            self.empty_cache(cache);
-        }
+        caches.iter().for_each(|cache| self.empty_cache(cache));
         self.caches = caches;
+    }
+
+    pub(super) fn close_caches(&mut self) {
+        for cache in std::mem::take(&mut self.caches) {
+            self.close_cache(&cache);
+        }
+    }
+
+    /// Frees the skipped blocks whose work has ended, unless there are too many to look at each time.
+    #[inline]
+    pub(super) fn restore_few_skipped(&mut self) {
+        if self.skipped.len() <= MOST_SKIPPED {
+            self.restore_skipped(Accept::ReadyFor(None));
+        }
     }
 
     /// Frees the blocks that were skipped and whose work it would now `accept`.
@@ -319,6 +346,7 @@ impl Arena {
                 index += 1;
             } else {
                 let block = self.skipped.swap_remove(index);
+                self.skipped_bytes -= self.extent(&block).len;
                 self.give(block);
             }
         }

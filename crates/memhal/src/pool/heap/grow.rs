@@ -1,5 +1,6 @@
 //! Getting more memory from the driver.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering;
 
 use hal::{Error, ErrorKind, Kind, Request, Result};
@@ -61,11 +62,15 @@ impl Heap {
         if !self.has_ranges.load(Ordering::Relaxed) || class == Class::Whole {
             return Ok(false);
         }
+        let size = self.policy.range_len(class, len);
+        // A range is kept for good, whereas a slab's addresses go back with its memory.
+        if hal_pages::address_limit().is_some_and(|limit| size > limit / 8) {
+            return Ok(false);
+        }
         let growing = self.growing.lock();
         if self.arena().find(class, len, accept).is_some() {
             return Ok(true);
         }
-        let size = self.policy.range_len(class, len);
         match RawBuffer::reserve(&self.device, size) {
             Ok(range) if range.is_divisible() => {
                 self.arena().add(range, Memory::Range(Commits::new()), size, len);
@@ -82,8 +87,8 @@ impl Heap {
         }
     }
 
-    /// Puts memory behind all of `block`, and returns how many bytes that took.
-    fn commit(&self, block: &Block) -> Result<usize> {
+    /// Puts memory behind all of a pooled `block`, and returns how many bytes that took.
+    pub(super) fn commit(&self, block: &Block) -> Result<usize> {
         let _growing = self.growing.lock();
         let granule = self.policy.granule;
         let mut arena = self.arena();
@@ -91,24 +96,51 @@ impl Heap {
         let pages = extent.offset / granule * granule..extent.end().next_multiple_of(granule);
         let gaps = arena.commits(block).map(|commits| commits.gaps(pages)).unwrap_or_default();
         drop(arena);
-        if gaps.is_empty() {
-            return Ok(0);
-        }
-        let bytes = gaps.iter().map(|gap| gap.len()).sum();
-        let mut reservation = self.reserve_budget(bytes)?;
-        let step = self.policy.commit_len(self.budget.limit());
-        for gap in gaps {
-            for start in gap.clone().step_by(step) {
-                let commit = start..gap.end.min(start + step);
-                // SAFETY: gaps are whole granules of the range, and only this thread is filling any.
-                unsafe { block.buffer.commit(commit.clone())? };
-                let share = reservation.split_allocated(commit.len());
+        // SAFETY: gaps are whole granules of the range, and only this thread is filling any.
+        unsafe {
+            self.commit_gaps(&block.buffer, &gaps, |commit, share| {
                 if let Some(commits) = self.arena().commits(block) {
                     commits.insert(commit, share);
                 }
+            })
+        }
+    }
+
+    /// Commits all of `gaps` or none, and returns their bytes. `keep` is given each commit that stands.
+    ///
+    /// # Safety
+    ///
+    /// They are whole granules of `range` with no memory, which nobody else commits meanwhile.
+    pub(super) unsafe fn commit_gaps(
+        &self,
+        range: &RawBuffer,
+        gaps: &[Range<usize>],
+        mut keep: impl FnMut(Range<usize>, Reservation),
+    ) -> Result<usize> {
+        let bytes = gaps.iter().map(|gap| gap.len()).sum();
+        if bytes == 0 {
+            return Ok(0);
+        }
+        let mut reservation = self.reserve_budget(bytes)?;
+        self.check_room(bytes)?;
+        let step = self.policy.commit_len(self.budget.limit());
+        let pieces = |gap: &Range<usize>| {
+            let end = gap.end;
+            gap.clone().step_by(step).map(move |start| start..end.min(start + step))
+        };
+        let mut made = Vec::new();
+        let result = gaps.iter().flat_map(pieces).try_for_each(|commit| {
+            // SAFETY: the caller's terms.
+            unsafe { range.commit(commit.clone()) }.map(|()| made.push(commit))
+        });
+        for commit in made {
+            // SAFETY: it is one whole commit, which nobody has been given yet.
+            if result.is_ok() || unsafe { range.decommit(commit.clone()) }.is_err() {
+                let share = reservation.split_allocated(commit.len());
+                keep(commit, share);
             }
         }
-        Ok(bytes)
+        result.map(|()| bytes)
     }
 
     fn add_slab(&self, request: BlockRequest, size: usize) -> Result<Box<Block>> {

@@ -3,24 +3,30 @@
 //! No driver is called under the arena's lock, so a drop never waits for one.
 
 mod grow;
+mod pressure;
 mod release;
+mod resize;
+mod sleep;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use crossbeam_utils::CachePadded;
-use hal::{Capabilities, Error, ErrorKind, Kind, Request, Result};
+use hal::{Capabilities, DeviceClass, Error, Kind, Request, Result};
 
+pub(super) use self::pressure::Reclaim;
+use self::pressure::{Gate, Pressure, is_oom};
 use super::arena::{Accept, Arena};
 use super::block::{Block, Origin};
 use super::budget::Budget;
 use super::cache::Cache;
 use super::policy::{Class, Policy, grows_to_avoid_waiting};
+use super::settings::Limits;
 use super::stats::{Entry, MemoryStats};
 use crate::driver::{Pending, RawDevice};
 use crate::order::Timeline;
-use crate::sys::rank;
 use crate::sys::sync::{Mutex, MutexGuard};
+use crate::sys::{TaskQueue, rank};
 
 /// What `MEMHAL_POOL` allows.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,25 +49,6 @@ impl Mode {
     }
 }
 
-/// What a heap that is out of memory asks of its whole device.
-pub(super) trait Reclaim {
-    /// Gives the driver all idle memory whose work has ended.
-    fn release_idle(&self) -> Result<()>;
-
-    /// Waits for the work on all dropped memory, and gives the driver that too.
-    fn release_dropped(&self) -> Result<()>;
-}
-
-/// How far an allocation has had to go.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Pressure {
-    None,
-    /// The budget or the driver has refused once.
-    Refused,
-    IdleReleased,
-    DroppedReleased,
-}
-
 /// An allocation that the arena could not serve at once.
 #[derive(Clone, Copy)]
 struct BlockRequest {
@@ -76,6 +63,10 @@ pub(super) struct Heap {
     policy: Policy,
     has_ranges: AtomicBool,
     pub(super) budget: Arc<Budget>,
+    /// The most idle bytes that it keeps.
+    idle_limit: AtomicUsize,
+    gate: Gate,
+    pub(super) room: TaskQueue,
     device: Arc<RawDevice>,
     arena: Mutex<Arena, { rank::ARENA }>,
     /// Held while addresses are reserved or committed, since neighbours can share a commit.
@@ -85,7 +76,7 @@ pub(super) struct Heap {
 }
 
 impl Heap {
-    pub(super) fn new(device: &Arc<RawDevice>, kind: Kind, mode: Mode, idle_limit: usize) -> Self {
+    pub(super) fn new(device: &Arc<RawDevice>, kind: Kind, mode: Mode, limits: Limits) -> Self {
         let info = device.info();
         let policy = Policy::new(info, kind);
         // Advice sticks to managed pages, and attachments to host pages, so neither is reused.
@@ -94,17 +85,45 @@ impl Heap {
             && info.supports(kind);
         let has_ranges =
             mode == Mode::On && kind == Kind::Device && info.has(Capabilities::VIRTUAL_MEMORY);
-        let idle_limit = if kind == Kind::Device { usize::MAX } else { idle_limit };
-        Self {
+        // The host's idle device memory counts against a container's limit, as the application's does.
+        let cgroup_limit = hal_pages::cgroup_limit().filter(|_| info.class == DeviceClass::Host);
+        let heap = Self {
             largest: if is_pooled { policy.largest() } else { 0 },
             policy,
             has_ranges: AtomicBool::new(has_ranges),
             budget: Budget::new(),
+            idle_limit: AtomicUsize::new(cgroup_limit.map_or(usize::MAX, |limit| limit / 4)),
+            gate: Gate::default(),
+            room: TaskQueue::default(),
             device: Arc::clone(device),
-            arena: Mutex::new(Arena::new(policy, idle_limit)),
+            arena: Mutex::new(Arena::new(policy)),
             growing: Mutex::new(()),
             releasing: Mutex::new(()),
+        };
+        heap.set_limits(limits);
+        heap
+    }
+
+    pub(super) fn set_limits(&self, limits: Limits) {
+        if self.policy.is_filled_by_cpu() {
+            self.budget.set_limit(limits.pinned_budget);
+            self.idle_limit.store(limits.idle_pinned, Ordering::Relaxed);
+            self.arena().idle_limit = limits.idle_pinned;
+        } else if self.policy.kind == Kind::Device {
+            self.budget.set_limit(limits.budget);
         }
+    }
+
+    #[inline]
+    pub(super) fn idle_limit(&self) -> usize {
+        self.idle_limit.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn reset_peaks(&self) {
+        let mut arena = self.arena();
+        arena.empty_caches();
+        arena.live.reset_peak();
+        self.budget.reset_peak();
     }
 
     #[inline]
@@ -115,7 +134,7 @@ impl Heap {
     pub(super) fn stats(&self) -> MemoryStats {
         let mut stats = MemoryStats::default();
         let mut arena = self.arena();
-        arena.empty_caches(|_| true);
+        arena.empty_caches();
         arena.live.fill_in(&mut stats);
         self.budget.fill_in(&mut stats);
         stats
@@ -130,11 +149,14 @@ impl Heap {
         reclaim: &dyn Reclaim,
     ) -> Result<Box<Block>> {
         let len = self.policy.block_len(entry.size);
+        // The CPU waits for a stream's work, even for that of the stream which allocates.
+        let stream = stream.filter(|_| !self.policy.is_filled_by_cpu());
+        self.gate.pass();
         let mut arena = self.arena();
         if let Some(cache) = cache {
             arena.note_miss(cache, entry.size);
         }
-        arena.restore_skipped(Accept::ReadyFor(None));
+        arena.restore_few_skipped();
         let class = arena.class_of(len);
         if let Some(block) = arena.take_ready(class, len, entry, Accept::ReadyFor(stream))
             && let Some(block) = arena.leak_if_unproven(block)
@@ -153,9 +175,13 @@ impl Heap {
     }
 
     pub(super) fn free(&self, block: Box<Block>) {
+        let is_large = block.class == Class::Large;
         let retired = self.arena().free(block);
         if !retired.is_empty() {
             self.free_slabs(retired);
+        }
+        if is_large && self.policy.kind == Kind::Device && self.idle_limit() != usize::MAX {
+            self.release_idle_device_memory();
         }
     }
 
@@ -167,6 +193,7 @@ impl Heap {
         reclaim: &dyn Reclaim,
     ) -> Result<Box<Block>> {
         self.device.frees().throttle();
+        self.gate.pass();
         let (buffer, reservation) =
             self.retry_on_oom(entry.size, reclaim, |_| self.allocate_buffer(request))?;
         self.arena().admit(entry);
@@ -185,14 +212,17 @@ impl Heap {
         let skipped = self.arena().skipped_work();
         skipped.iter().for_each(Pending::poll);
         let mut arena = self.arena();
-        arena.empty_caches(Cache::is_this_threads);
+        arena.empty_caches();
         arena.restore_skipped(ready);
         if let Some(block) = arena.take_ready(class, len, entry, ready) {
             return Ok(block);
         }
         let peak_live = arena.live.peak_with(entry.size);
-        let prefers_growth = grows_to_avoid_waiting(len, self.budget.reserved(), peak_live);
         drop(arena);
+        let reserved = self.budget.reserved();
+        let room = self.budget.limit().unwrap_or(peak_live.saturating_add(self.idle_limit()));
+        let prefers_growth = grows_to_avoid_waiting(len, reserved, peak_live)
+            || (self.policy.is_filled_by_cpu() && reserved.saturating_add(len) <= room);
         self.retry_on_oom(entry.size, reclaim, |pressure| {
             if pressure == Pressure::None && prefers_growth {
                 return self.take_or_grow(request, ready);
@@ -206,46 +236,4 @@ impl Heap {
             }
         })
     }
-
-    /// Repeats `attempt` while memory is short, and reclaims more before each turn.
-    fn retry_on_oom<T>(
-        &self,
-        size: usize,
-        reclaim: &dyn Reclaim,
-        attempt: impl Fn(Pressure) -> Result<T>,
-    ) -> Result<T> {
-        use Pressure::{DroppedReleased, IdleReleased, Refused};
-        if self.budget.limit().is_some_and(|limit| size > limit) {
-            return Err(self.explain(Error::new(ErrorKind::TooLarge, "it exceeds the budget")));
-        }
-        let mut answer = attempt(Pressure::None);
-        // The last step is repeated, since another thread may take what it frees.
-        for pressure in [Refused, IdleReleased, DroppedReleased, DroppedReleased, DroppedReleased] {
-            if !answer.as_ref().is_err_and(is_oom) {
-                return answer;
-            }
-            match pressure {
-                IdleReleased => reclaim.release_idle()?,
-                DroppedReleased => reclaim.release_dropped()?,
-                _ => {}
-            }
-            answer = attempt(pressure);
-        }
-        answer.map_err(|error| if is_oom(&error) { self.explain(error) } else { error })
-    }
-
-    fn explain(&self, error: Error) -> Error {
-        let MemoryStats { live_bytes, reserved_bytes, budget_bytes, .. } = self.stats();
-        let held = format!("{live_bytes} bytes are live, {reserved_bytes} reserved");
-        match budget_bytes {
-            Some(budget) => {
-                error.context(format_args!("{held} and {budget} allowed")).with_limit(budget)
-            }
-            None => error.context(format_args!("{held}, and there is no budget")),
-        }
-    }
-}
-
-fn is_oom(error: &Error) -> bool {
-    error.kind() == ErrorKind::OutOfMemory
 }

@@ -24,8 +24,14 @@ impl Heap {
         host_function::check()?;
         let work = self.arena().work_left();
         work.iter().for_each(Pending::poll);
+        self.release_ended(bytes)
+    }
+
+    /// As [`release`](Self::release), without asking the driver what has ended.
+    pub(in crate::pool) fn release_ended(&self, bytes: usize) -> Result<()> {
         let _releasing = self.releasing.lock();
-        let slabs = self.arena().retire(bytes, |_, has_ended| has_ended);
+        self.arena().collect_free_blocks();
+        let slabs = self.arena().retire(bytes, |_, _, has_ended| has_ended);
         let freed = slabs.iter().map(|(slab, _)| slab.buffer.size()).sum();
         drop(slabs);
         let evicted = self.arena().evict(bytes.saturating_sub(freed));
@@ -51,18 +57,32 @@ impl Heap {
         work.iter().for_each(|work| _ = work.wait());
     }
 
-    pub(in crate::pool) fn set_idle_limit(&self, bytes: usize) {
+    /// Gives back the idle memory that exceeds the limits, after they have changed.
+    pub(in crate::pool) fn release_excess(&self) -> Result<()> {
         let mut arena = self.arena();
         arena.collect_free_blocks();
-        arena.idle_limit = bytes;
         let excess = arena.retire_excess();
         drop(arena);
         self.free_slabs(excess);
+        self.room.notify();
+        self.release(self.budget.shortfall(0))
+    }
+
+    /// Keeps the host's idle device memory within its limit. The host's frees wait for nothing.
+    #[cold]
+    pub(super) fn release_idle_device_memory(&self) {
+        let idle = self.budget.reserved().saturating_sub(self.arena().live.bytes());
+        if let Some(excess) = idle.checked_sub(self.idle_limit())
+            && let Err(error) = self.release_ended(excess)
+        {
+            tracing::debug!(device = %self.device, %error, "cannot give back idle memory");
+        }
     }
 
     /// Frees `bytes` of vacant slabs, which have proved too short, ahead of allocating a longer one.
     pub(super) fn release_outgrown(&self, bytes: usize) {
-        let slabs = self.arena().retire(bytes, |class, _| class == Class::Large);
+        let slabs =
+            self.arena().retire(bytes, |class, len, _| class == Class::Large && len < bytes);
         let is_due =
             |(slab, work): &Retired| work.have_ended() && slab.buffer.when_to_free() == When::Soon;
         let (idle, later): (Vec<_>, _) = slabs.into_iter().partition(is_due);
@@ -90,7 +110,7 @@ impl Drop for Heap {
     fn drop(&mut self) {
         let arena = self.arena.get_mut();
         if fork::is_child() {
-            return std::mem::forget(std::mem::replace(arena, Arena::new(self.policy, 0)));
+            return std::mem::forget(std::mem::replace(arena, Arena::new(self.policy)));
         }
         let (segments, work) = arena.dismantle();
         if !segments.is_empty() {

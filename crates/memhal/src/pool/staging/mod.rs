@@ -22,7 +22,6 @@ use crate::order::Fences;
 use crate::sys::rank;
 use crate::sys::sync::Mutex;
 
-const DEFAULT_LIMIT: usize = 64 << 20;
 /// Slabs are this large unless the limit is smaller. One serves a copy at nearly the full rate, so the
 /// default limit serves many at once.
 const LARGEST_SLAB: usize = 4 << 20;
@@ -61,21 +60,17 @@ pub(crate) struct Staging {
 }
 
 impl Staging {
-    pub(super) fn new(device: &Arc<RawDevice>) -> Self {
-        Self {
-            limit: AtomicUsize::new(DEFAULT_LIMIT),
-            state: Mutex::default(),
-            device: Arc::clone(device),
-        }
+    pub(super) fn new(device: &Arc<RawDevice>, limit: usize) -> Self {
+        Self { limit: AtomicUsize::new(limit), state: Mutex::default(), device: Arc::clone(device) }
     }
 
     pub(crate) fn limit(&self) -> usize {
         self.limit.load(Ordering::Relaxed)
     }
 
-    pub(crate) fn set_limit(&self, bytes: usize) {
-        self.limit.store(bytes, Ordering::Relaxed);
-        self.free_idle();
+    /// Sets the limit, and returns the old one.
+    pub(super) fn replace_limit(&self, bytes: usize) -> usize {
+        self.limit.swap(bytes, Ordering::Relaxed)
     }
 
     /// Waits for the queued uploads, and frees all that no copy holds.
@@ -84,7 +79,7 @@ impl Staging {
         self.free_idle();
     }
 
-    fn free_idle(&self) {
+    pub(super) fn free_idle(&self) {
         self.reclaim();
         let mut state = self.state.lock();
         let idle = std::mem::take(&mut state.idle);

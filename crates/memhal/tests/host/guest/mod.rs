@@ -1,6 +1,7 @@
 //! Tests for the machine that `xtask/src/vm.rs` describes. They run one at a time, as root.
 
 mod camera;
+mod containers;
 mod dma_buf;
 mod drivers;
 mod fences;

@@ -124,3 +124,19 @@ fn pages_move_with_their_bytes_and_address() {
     assert_eq!((address(&mem), runs(&mem)), (at, vec![(2, MIB)]));
     assert!(mem.read().unwrap() == bytes);
 }
+
+/// A real one would change the numbers of the guest's other nodes, so node 0 pretends.
+#[test]
+#[ignore = "needs cargo xtask vm"]
+fn near_a_node_with_no_memory_is_the_nearest_that_has_some() {
+    const REPORT: &str = "/sys/devices/system/node/node0/meminfo";
+    let run = |program, args: &[&str]| {
+        assert!(std::process::Command::new(program).args(args).status().unwrap().success());
+    };
+    std::fs::write("/tmp/meminfo", "Node 0 MemTotal: 0 kB\n").unwrap();
+    run("mount", &["--bind", "/tmp/meminfo", REPORT]);
+    let placed =
+        Placement::near(&crate::card::card(|info| info.numa_node = Some(0))).alloc::<u8>(MIB);
+    run("umount", &[REPORT]);
+    assert_eq!(runs(&placed.unwrap()), [(1, MIB)]);
+}

@@ -38,7 +38,8 @@ fn an_error_carries_acls_code_and_message() {
     Scenario::new(|sim| {
         let device = sim.open(0)?;
         sim.arm(Fault::Always("aclrtMalloc".into()));
-        let error = device.alloc::<u8>(64, Kind::Device).unwrap_err();
+        let options = memhal::AllocOptions::new(Kind::Device).dedicated();
+        let error = device.alloc::<u8>(64, options).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::OutOfMemory);
         let text = error.to_string();
         assert!(

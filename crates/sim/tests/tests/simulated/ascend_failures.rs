@@ -156,14 +156,13 @@ fn a_peer_copy_that_needs_a_p2p_policy_gives_an_error() {
         let copied = match &*sim.case {
             "pushed" => first.stream()?.copy(&mut dst, &src),
             "pulled" => second.stream()?.copy(&mut dst, &src),
-            "blocking" => dst.copy_from(&src),
-            _ => dst.view_mut(1..)?.copy_from(src.view(1..)?),
+            _ => dst.copy_from(&src),
         };
         assert!(copied.and_then(|()| dst.to_vec()).is_err());
         Ok(())
     })
     .passes_on(
-        ["pushed", "pulled", "blocking", "unaligned"]
+        ["pushed", "pulled", "blocking"]
             .map(|case| Setup::new(&ACL, "a2+needs-p2p-policy").case(case)),
     );
 }

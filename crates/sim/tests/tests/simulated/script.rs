@@ -5,8 +5,8 @@
 
 use futures_lite::future::block_on;
 use memhal::{
-    Access, Advice, AllocOptions, Capabilities, Device, Kind, Location, Mem, Native, Piece, Result,
-    Rows,
+    Access, Advice, AllocOptions, Capabilities, Device, ErrorKind, GrowableMem, Kind, Location,
+    Mem, Native, Piece, Result, Rows, SleepSet,
 };
 
 use crate::rig::noise;
@@ -28,6 +28,8 @@ pub(crate) const STEPS: &[(&str, Step)] = &[
     ("events", events),
     ("neighbour", neighbour),
     ("reuse", reuse),
+    ("growing", growing),
+    ("sleeping", sleeping),
 ];
 
 const LEN: usize = 4096;
@@ -201,4 +203,55 @@ fn reuse(device: &Device, _: &Device) -> Result<()> {
     expect(&pinned, &[0; LEN])?;
     drop((fresh, pinned));
     device.trim()
+}
+
+/// `None` on a device that has no virtual memory, or no addresses to spare.
+fn growable(device: &Device) -> Result<Option<GrowableMem<u8>>> {
+    match device.alloc_growable(4 << 20, Kind::Device) {
+        Err(error) if error.kind() == ErrorKind::Unsupported => Ok(None),
+        Err(error)
+            if error.kind() == ErrorKind::OutOfMemory
+                && error.call() == Some("cuMemAddressReserve") =>
+        {
+            Ok(None)
+        }
+        made => made.map(Some),
+    }
+}
+
+fn growing(device: &Device, _: &Device) -> Result<()> {
+    let Some(mut mem) = growable(device)? else { return Ok(()) };
+    let bytes = noise(LEN);
+    mem.resize(LEN)?;
+    mem.view_mut(..)?.copy_from(&bytes)?;
+    if let Err(error) = mem.resize(2 << 20 | LEN) {
+        assert_eq!(mem.len(), LEN, "a refused growth changed the length");
+        return expect(&mem, &bytes).and(Err(error));
+    }
+    mem.resize(LEN / 2)?;
+    mem.resize(LEN)?;
+    expect(&mem, &[&bytes[..LEN / 2], &[0; LEN / 2]].concat())
+}
+
+/// Whichever call fails, both buffers are asleep or neither is, and what was saved comes back.
+fn sleeping(device: &Device, _: &Device) -> Result<()> {
+    let Some(mut discarded) = growable(device)? else { return Ok(()) };
+    let bytes = noise(LEN);
+    let mut saved = device.upload(&bytes)?;
+    discarded.resize(LEN)?;
+    device.stream()?.fill(&mut discarded, 1)?;
+    let mut outcome = SleepSet::new().save(&mut saved).discard(&mut discarded).sleep();
+    if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unsupported) {
+        // The pool was refused its range, and uses slabs.
+        return expect(&saved, &bytes);
+    }
+    for _ in 0..2 {
+        let is_asleep = |mem: &Mem<u8>| {
+            mem.is_ready(Access::Read).is_err_and(|it| it.to_string().contains("asleep"))
+        };
+        assert_eq!(is_asleep(&saved), is_asleep(&discarded));
+        outcome = outcome.and(SleepSet::new().save(&mut saved).discard(&mut discarded).wake());
+    }
+    expect(&saved, &bytes).and(outcome)?;
+    expect(&discarded, &[0; LEN])
 }
