@@ -1,6 +1,6 @@
 //! An open checkpoint: its files, and what their headers say.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -130,26 +130,19 @@ impl Checkpoint {
         }
         let file = File::open(&path).map_err(failed("open", &path))?;
         let (header, start) = header::read(&file, found.len(), &path)?;
-        let first = self.tensors.len();
-        for name in listed.unwrap_or_else(|| header.offset_keys()) {
-            let Some(info) = header.info(&name) else {
-                return Err(malformed(
-                    &path,
-                    format_args!("it lacks {name:?}, which the index says it has"),
-                ));
-            };
-            let (from, to) = info.data_offsets;
-            self.tensors.push(TensorInfo {
-                dtype: info.dtype,
-                shape: info.shape.clone(),
-                size: to - from,
-                shard: self.shards.len(),
-                offset: start + from as u64,
-                name,
-            });
+        let mut unseen = listed.map(BTreeSet::from_iter);
+        for (name, info) in header.tensors {
+            if unseen.as_mut().is_none_or(|unseen| unseen.remove(&name)) {
+                let (from, to) = info.data_offsets;
+                let (shard, offset) = (self.shards.len(), start + from as u64);
+                let (dtype, shape, size) = (info.dtype, info.shape, to - from);
+                self.tensors.push(TensorInfo { name, dtype, shape, size, shard, offset });
+            }
         }
-        self.tensors[first..].sort_by(|a, b| (a.offset, &a.name).cmp(&(b.offset, &b.name)));
-        self.metadata.extend(header.metadata().clone().unwrap_or_default());
+        if let Some(name) = unseen.iter().flatten().next() {
+            return Err(malformed(&path, format_args!("it lacks {name:?}, which the index says it has")));
+        }
+        self.metadata.extend(header.metadata);
         self.shards.push(Shard { path, file });
         Ok(())
     }

@@ -1,10 +1,14 @@
 //! The start of a safetensors file: a length in 8 bytes, and that much JSON.
 
+use std::collections::BTreeMap;
+use std::fmt;
 use std::io::Read;
 use std::path::Path;
 
 use memhal::Result;
-use safetensors::tensor::Metadata;
+use safetensors::tensor::{Metadata, TensorInfo};
+use serde::Deserializer;
+use serde::de::{MapAccess, Visitor};
 
 use crate::error::{failed, malformed};
 
@@ -12,8 +16,47 @@ use crate::error::{failed, malformed};
 pub(crate) const LONGEST: u64 = 100_000_000;
 pub(crate) const PREFIX: usize = 8;
 
+/// What a header says. The `safetensors` crate's own type takes several times as long to parse.
+#[derive(Default)]
+pub(crate) struct Header {
+    pub(crate) metadata: BTreeMap<String, String>,
+    /// In the order of their bytes.
+    pub(crate) tensors: Vec<(String, TensorInfo)>,
+}
+
+impl Header {
+    fn parse(json: &[u8]) -> serde_json::Result<Self> {
+        let mut parser = serde_json::Deserializer::from_slice(json);
+        let mut header = parser.deserialize_map(Self::default())?;
+        parser.end()?;
+        header.tensors.sort_by_key(|(_, tensor)| tensor.data_offsets);
+        // That crate checks that the tensors follow each other, and have the sizes of their shapes.
+        Metadata::new(None, header.tensors.clone()).map_err(serde::de::Error::custom)?;
+        Ok(header)
+    }
+}
+
+impl<'de> Visitor<'de> for Header {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object of tensors")
+    }
+
+    fn visit_map<M: MapAccess<'de>>(mut self, mut entries: M) -> Result<Self, M::Error> {
+        while let Some(name) = entries.next_key::<String>()? {
+            if name == "__metadata__" {
+                self.metadata = entries.next_value::<Option<_>>()?.unwrap_or_default();
+            } else {
+                self.tensors.push((name, entries.next_value()?));
+            }
+        }
+        Ok(self)
+    }
+}
+
 /// Reads the header of a file of `size` bytes, and returns it with the offset of the tensors' data.
-pub(crate) fn read(mut file: impl Read, size: u64, path: &Path) -> Result<(Metadata, u64)> {
+pub(crate) fn read(mut file: impl Read, size: u64, path: &Path) -> Result<(Header, u64)> {
     let mut prefix = [0; PREFIX];
     if size < PREFIX as u64 {
         return Err(malformed(path, format_args!("it is truncated: it has only {size} bytes")));
@@ -35,9 +78,10 @@ pub(crate) fn read(mut file: impl Read, size: u64, path: &Path) -> Result<(Metad
     }
     let mut json = vec![0; len as usize];
     file.read_exact(&mut json).map_err(failed("read", path))?;
-    let header: Metadata = serde_json::from_slice(&json)
+    let header = Header::parse(&json)
         .map_err(|cause| explain(format!("its header is not valid: {cause}")).with_source(cause))?;
-    let (needed, present) = (header.data_len() as u64, size - start);
+    let needed = header.tensors.last().map_or(0, |(_, last)| last.data_offsets.1 as u64);
+    let present = size - start;
     if needed != present {
         let problem =
             if needed > present { "it is truncated" } else { "it has bytes that no tensor covers" };
@@ -84,7 +128,7 @@ mod tests {
             match read(&bytes[..], bytes.len() as u64, Path::new("fuzzed")) {
                 Ok((header, start)) => {
                     let is_inside = |end: usize| start as usize + end <= bytes.len();
-                    prop_assert!(header.tensors().values().all(|tensor| is_inside(tensor.data_offsets.1)));
+                    prop_assert!(header.tensors.iter().all(|(_, tensor)| is_inside(tensor.data_offsets.1)));
                 }
                 Err(error) => {
                     prop_assert!(cut > 0 || !edits.is_empty());

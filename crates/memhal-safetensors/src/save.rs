@@ -60,8 +60,10 @@ pub fn save_with_metadata<'t>(
         batch.write(tensor.bytes(), file, offset).map_err(explain)?;
         offset += tensor.bytes().len() as u64;
     }
-    // Writes that extend a file take turns.
+    // Writes that extend a file, or fill its holes, take turns. The writes report a full disk.
     file.set_len(offset).map_err(failed("write", path))?;
+    #[cfg(any(target_os = "linux", target_os = "android"))]
+    let _ = rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, offset);
     batch.run().map_err(explain)?;
     if let Ok(replaced) = std::fs::metadata(path) {
         file.set_permissions(replaced.permissions()).map_err(failed("write", path))?;

@@ -10,12 +10,12 @@ use crate::sys::sync::Mutex;
 use crate::sys::{Stores, rank};
 
 /// Shorter uploads end before the ring has filled, and never gain from the cache.
-const SMALLEST: usize = 256 << 20;
+const SMALLEST: usize = 64 << 20;
 /// After so many uploads by the winner, the other way is tried again.
 const RETRY_AFTER: u32 = 48;
 
-/// For uploads below four times the smallest, and for longer ones.
-static CHOICES: LazyLock<[Mutex<Choice, { rank::LEAF }>; 2]> = LazyLock::new(Default::default);
+/// For uploads from the smallest, from 4 times that, and from 16 times.
+static CHOICES: LazyLock<[Mutex<Choice, { rank::LEAF }>; 3]> = LazyLock::new(Default::default);
 
 #[derive(Default)]
 struct Choice {
@@ -43,7 +43,8 @@ impl Choice {
 }
 
 fn choice_for(size: usize) -> Option<&'static Mutex<Choice, { rank::LEAF }>> {
-    (size >= SMALLEST).then(|| &CHOICES[usize::from(size / 4 >= SMALLEST)])
+    let class = (size / SMALLEST).checked_ilog(4)?;
+    CHOICES.get(class as usize).or(CHOICES.last())
 }
 
 pub(super) fn for_upload(size: usize) -> Stores {

@@ -205,6 +205,15 @@ impl<'a> Shared<'a> {
                 }
             }
         }
+        // Tensors that follow each other in a file often do in memory too.
+        copies.dedup_by(|(buffer, next), (last_buffer, last)| {
+            let follows = std::ptr::addr_eq(*buffer, *last_buffer)
+                && (next.dst, next.src) == (last.dst + last.len, last.src + last.len);
+            if follows {
+                last.len += next.len;
+            }
+            follows
+        });
         copies.chunk_by(|a, b| std::ptr::addr_eq(a.0, b.0)).try_for_each(|stretch| {
             let memory = Place::Buffer(stretch[0].0, 0);
             let (dst, src) =
