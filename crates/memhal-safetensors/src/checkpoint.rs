@@ -140,7 +140,10 @@ impl Checkpoint {
             }
         }
         if let Some(name) = unseen.iter().flatten().next() {
-            return Err(malformed(&path, format_args!("it lacks {name:?}, which the index says it has")));
+            return Err(malformed(
+                &path,
+                format_args!("it lacks {name:?}, which the index says it has"),
+            ));
         }
         self.metadata.extend(header.metadata);
         self.shards.push(Shard { path, file });
