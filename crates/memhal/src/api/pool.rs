@@ -82,7 +82,8 @@ impl Device {
         self.pool().limits().idle_pinned
     }
 
-    /// Bounds the pinned memory through which ordinary memory is copied: 64 MiB by default.
+    /// Bounds the pinned memory through which ordinary memory is copied. The default is 64 MiB, or an
+    /// eighth of the host's memory if that is less.
     ///
     /// It is allocated on first need. Copies that find none to spare are left to the driver.
     ///
