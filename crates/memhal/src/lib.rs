@@ -32,7 +32,7 @@
 //! | Lay out and copy images | [`Image`], [`ImageFormat`], [`ImageLayout`] |
 //!
 //! Each [`Mem`] remembers the work queued on it, so conflicting work waits and safe code cannot
-//! race, dangle or read stale bytes. The guide explains which kind of memory to use, how copies
+//! race, dangle or read stale bytes. The [guide] explains which kind of memory to use, how copies
 //! travel and how work is ordered. A search for a CUDA, OpenCL or ACL call, such as `cudaMemcpyAsync`,
 //! finds its counterpart here.
 //!
@@ -73,6 +73,11 @@ mod api;
 pub mod ascend;
 #[cfg(doctest)]
 mod forbidden;
+#[cfg(all(doc, not(doctest)))]
+#[doc = include_str!("../guide.md")]
+///
+/// The pages that it links to are in the repository's `docs` folder.
+pub mod guide {}
 pub mod host;
 mod image;
 #[cfg(any(feature = "cudarc-019", feature = "dlpack"))]

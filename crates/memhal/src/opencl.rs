@@ -47,6 +47,10 @@ use crate::sys::fork;
 /// The application's programs then take memhal's buffers, and its own buffers and queues can be
 /// passed to [`Device::adopt`] and [`Device::adopt_stream`]. Each call gives a distinct device.
 ///
+/// # Errors
+///
+/// If no OpenCL library loads, or `device` is not one of the context's.
+///
 /// # Safety
 ///
 /// `context` is a live context, made by the same OpenCL library that memhal loads.
@@ -57,6 +61,10 @@ pub unsafe fn from_context(context: *mut c_void, device: *mut c_void) -> Result<
 }
 
 /// The `cl_device_id` of an OpenCL device.
+///
+/// # Errors
+///
+/// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) for a device of another backend.
 pub fn device_id(device: &Device) -> Result<*mut c_void> {
     hal_opencl::device_id(device.raw().backend())
         .ok_or_else(|| Error::invalid(format!("{device} is not an OpenCL device")))

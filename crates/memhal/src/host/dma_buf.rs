@@ -27,11 +27,22 @@ use crate::storage::layout_of;
 /// # }
 /// # Ok::<(), memhal::Error>(())
 /// ```
+///
+/// # Errors
+///
+/// [`Unsupported`](crate::ErrorKind::Unsupported) if the system has no such heap, or denies it.
+/// [`TooLarge`](crate::ErrorKind::TooLarge) or [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the heap
+/// has no room.
 pub fn dma_heap<T: Pod>(heap: &str, len: usize) -> Result<Mem<T>> {
     allocate(len, |size| DmaBuf::from_heap(heap, size))
 }
 
 /// Allocates `len` zeroed elements as a dma-buf of ordinary pages, through `/dev/udmabuf`.
+///
+/// # Errors
+///
+/// [`Unsupported`](crate::ErrorKind::Unsupported) if the system has no `/dev/udmabuf`, or denies it. It
+/// also fails above the kernel's limit on the size, which is 64 MiB by default.
 pub fn udmabuf<T: Pod>(len: usize) -> Result<Mem<T>> {
     allocate(len, DmaBuf::udmabuf)
 }
@@ -41,6 +52,10 @@ pub fn udmabuf<T: Pod>(len: usize) -> Result<Mem<T>> {
 ///
 /// A descriptor that is open only for reading gives read-only memory. That can be read, attached,
 /// released and acquired, and every write to it is an error.
+///
+/// # Errors
+///
+/// If the descriptor is not a dma-buf, or cannot be mapped.
 ///
 /// # Safety
 ///
@@ -87,6 +102,10 @@ fn wrap_dma_buf(host: &Device, buffer: DmaBuf, size: usize) -> Mem<u8> {
 impl<T: Pod> Mem<T> {
     /// The descriptor of memory from [`dma_heap`], [`udmabuf`] or [`adopt_dma_buf`], to hand to an
     /// outside device or another process.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the memory is not a dma-buf.
     ///
     /// # Safety
     ///

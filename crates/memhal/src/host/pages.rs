@@ -11,6 +11,11 @@ use crate::transfer;
 
 /// Asks the kernel on which NUMA nodes the pages behind any memory, view or slice are. It touches
 /// none of them, and waits for no work.
+///
+/// # Errors
+///
+/// [`Unsupported`](crate::ErrorKind::Unsupported) for device and managed memory, whose pages a driver
+/// keeps, and on a system with no NUMA calls.
 pub fn residency<'a, T: Pod>(mem: impl Into<View<'a, T>>) -> Result<Residency> {
     fork::check()?;
     let span = mem.into().span;
@@ -37,6 +42,11 @@ impl<T: Pod> Mem<T> {
     /// Moves its pages to NUMA node `node`. Its contents and address stay as they are.
     ///
     /// If the node fills up on the way, some pages have moved and [`unbound_reason`](Self::unbound_reason) says so.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if there is no such node. It is refused while
+    /// the memory is attached, and as for [`lock_pages`](Self::lock_pages).
     pub fn move_to_node(&mut self, node: u32) -> Result<()> {
         self.check_detached("move")?;
         self.idle_pages("move")?.map_or(Ok(()), |pages| pages.move_to(node))
@@ -44,13 +54,22 @@ impl<T: Pod> Mem<T> {
 
     /// Keeps it in RAM until it is [unlocked](Self::unlock_pages) or dropped. Locks do not nest.
     ///
-    /// Beyond `RLIMIT_MEMLOCK` it fails, and the error has the size and the limit.
+    /// # Errors
+    ///
+    /// Beyond `RLIMIT_MEMLOCK` or the cgroup's memory limit; the message has the size and the limit. It is
+    /// refused while the memory is split, and unless the memory owns its pages, which a vector and a
+    /// dma-buf do not.
     #[doc(alias = "mlock")]
     pub fn lock_pages(&mut self) -> Result<()> {
         self.idle_pages("lock")?.map_or(Ok(()), Pages::lock)
     }
 
     /// Lets it be swapped again.
+    ///
+    /// # Errors
+    ///
+    /// It is refused while the memory is split, and unless the memory owns its pages, which a vector and a
+    /// dma-buf do not.
     #[doc(alias = "munlock")]
     pub fn unlock_pages(&mut self) -> Result<()> {
         self.idle_pages("unlock")?.map_or(Ok(()), Pages::unlock)
@@ -62,7 +81,7 @@ impl<T: Pod> Mem<T> {
     }
 
     /// Sets what may be done with it. A stray raw pointer that does more faults; a call of memhal's
-    /// gets an error. Refused while it is attached to a device.
+    /// gets an error.
     ///
     /// ```
     /// # if cfg!(target_os = "linux") {
@@ -75,6 +94,11 @@ impl<T: Pod> Mem<T> {
     /// # }
     /// # Ok::<(), memhal::Error>(())
     /// ```
+    ///
+    /// # Errors
+    ///
+    /// It is refused while the memory is attached to a device, and as for
+    /// [`unlock_pages`](Self::unlock_pages).
     #[doc(alias = "mprotect")]
     pub fn protect(&mut self, protection: Protection) -> Result<()> {
         self.check_detached("protect")?;

@@ -95,6 +95,14 @@ impl Placement {
     }
 
     /// Allocates `len` zeroed elements of [`Kind::Host`], in pages that they share with nothing.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) for a node that does not exist, or lengths
+    /// that do not add up to `len`. [`Unsupported`](crate::ErrorKind::Unsupported) if the system denies the
+    /// placement or lacks the page size. [`TooLarge`](crate::ErrorKind::TooLarge) or
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if a node, the reserved huge pages or the cgroup has
+    /// no room. A [preferred](Self::preferred) placement falls back where it can.
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Mem<T>> {
         let (host, size) = (host()?, layout_of::<T>(len)?.size());
         if let Some(sum) = self.len.filter(|&sum| sum != len as u128) {

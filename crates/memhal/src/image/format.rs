@@ -138,7 +138,9 @@ impl ImageFormat {
 
     /// The bytes of a packed image. Shared chroma rounds up where a dimension is odd.
     ///
-    /// It fails if they overflow.
+    /// # Errors
+    ///
+    /// If its size overflows.
     pub fn size(self, width: usize, height: usize) -> Result<usize> {
         Ok(ImageLayout::packed(self, width, height)?.size())
     }

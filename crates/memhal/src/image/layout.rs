@@ -54,6 +54,10 @@ impl Pixels {
 
 impl ImageLayout {
     /// Rows and planes that follow each other with no gap.
+    ///
+    /// # Errors
+    ///
+    /// If its size overflows.
     pub fn packed(format: ImageFormat, width: usize, height: usize) -> Result<Self> {
         Self::unplaced(Pixels::Format(format), width, height).pitched(1)
     }
@@ -62,6 +66,10 @@ impl ImageLayout {
     ///
     /// `u8` and `f32` get the gray formats, and arrays of three or four of them the RGB and RGBA
     /// ones. Other types have no [`format`](Self::format).
+    ///
+    /// # Errors
+    ///
+    /// If its size overflows.
     pub fn of<P: Pod>(width: usize, height: usize) -> Result<Self> {
         let known = [
             (TypeId::of::<u8>(), ImageFormat::Gray8),
@@ -80,6 +88,11 @@ impl ImageLayout {
 
     /// The same image with one plane after another, and each pitch rounded up to a multiple of
     /// `alignment` bytes, a power of two.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if `alignment` is not a power of two. It also
+    /// fails if the size overflows.
     pub fn pitched(mut self, alignment: usize) -> Result<Self> {
         if !alignment.is_power_of_two() {
             return Err(self.invalid(format!("an alignment of {alignment} is not a power of two")));
@@ -106,6 +119,12 @@ impl ImageLayout {
     /// The same image with the caller's offset and pitch for each plane.
     ///
     /// Planes may lie in any order, or side by side within one pitch.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) for the wrong number of planes, a pitch
+    /// shorter than its row, planes that overlap, or an offset or pitch that is not aligned for the
+    /// samples.
     pub fn with_planes(mut self, planes: &[PlaneLayout]) -> Result<Self> {
         let (given, needed) = (planes.len(), self.planes().len());
         if given != needed {
@@ -120,7 +139,10 @@ impl ImageLayout {
 
     /// A rectangle of it, within the same bytes.
     ///
-    /// It may not cut through pixels that share their chroma, nor shift a Bayer mosaic.
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the rectangle reaches outside the image,
+    /// cuts through pixels that share their chroma, or would shift a Bayer mosaic.
     pub fn region(&self, rect: Rect) -> Result<Self> {
         let Rect { x, y, width, height } = rect;
         let refuse = |why| Err(Error::invalid(format!("cannot take {rect} of {self}: {why}")));

@@ -29,6 +29,11 @@ pub struct ImageView<'a> {
 
 impl<'a> ImageView<'a> {
     /// Lays `layout` over the bytes of any memory, view or slice, if they are enough.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the layout needs more bytes than there
+    /// are.
     pub fn new<T: Pod>(mem: impl Into<View<'a, T>>, layout: ImageLayout) -> Result<Self> {
         let span = mem.into().span;
         layout.check_fits(span.size()).map(|()| Self { bytes: View::new(span), layout })
@@ -40,16 +45,28 @@ impl<'a> ImageView<'a> {
     }
 
     /// The bytes of a plane. See [`Image::plane`](super::Image::plane).
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if there is no such plane.
     pub fn plane(&self, index: usize) -> Result<View<'a, u8>> {
         self.bytes.view(self.layout.plane(index)?.span())
     }
 
     /// Borrows a row for the CPU. See [`Image::row`](super::Image::row).
+    ///
+    /// # Errors
+    ///
+    /// As for [`Image::row`](super::Image::row).
     pub fn row<P: Pod>(&self, plane: usize, y: usize) -> Result<&'a [P]> {
         self.bytes.view(self.layout.row(plane, y)?)?.cast()?.read()
     }
 
     /// A [rectangle](ImageLayout::region) of it.
+    ///
+    /// # Errors
+    ///
+    /// As for [`ImageLayout::region`](ImageLayout::region).
     pub fn region(&self, rect: Rect) -> Result<Self> {
         Self::new(self.bytes, self.layout.region(rect)?)
     }
@@ -67,6 +84,11 @@ pub struct ImageViewMut<'a> {
 
 impl<'a> ImageViewMut<'a> {
     /// Lays `layout` over the bytes of any memory, view or slice, if they are enough.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the layout needs more bytes than there
+    /// are.
     pub fn new<T: Pod>(mem: impl Into<ViewMut<'a, T>>, layout: ImageLayout) -> Result<Self> {
         let span = mem.into().span;
         layout.check_fits(span.size()).map(|()| Self { bytes: ViewMut::new(span), layout })
@@ -78,21 +100,37 @@ impl<'a> ImageViewMut<'a> {
     }
 
     /// The bytes of a plane. See [`Image::plane_mut`](super::Image::plane_mut).
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if there is no such plane.
     pub fn plane_mut(&mut self, index: usize) -> Result<ViewMut<'_, u8>> {
         ImageViewMut::from(self).into_plane(index)
     }
 
     /// Borrows a row for the CPU. See [`Image::row_mut`](super::Image::row_mut).
+    ///
+    /// # Errors
+    ///
+    /// As for [`Image::row_mut`](super::Image::row_mut).
     pub fn row_mut<P: Pod>(&mut self, plane: usize, y: usize) -> Result<&mut [P]> {
         ImageViewMut::from(self).into_row(plane, y)
     }
 
     /// A [rectangle](ImageLayout::region) of it.
+    ///
+    /// # Errors
+    ///
+    /// As for [`ImageLayout::region`](ImageLayout::region).
     pub fn region_mut(&mut self, rect: Rect) -> Result<ImageViewMut<'_>> {
         ImageViewMut::new(&mut self.bytes, self.layout.region(rect)?)
     }
 
     /// Copies another image. See [`Image::copy_from`](super::Image::copy_from).
+    ///
+    /// # Errors
+    ///
+    /// As for [`Image::copy_from`](super::Image::copy_from).
     pub fn copy_from<'s>(&mut self, src: impl Into<ImageView<'s>>) -> Result<()> {
         let src = src.into();
         plan((self.bytes.span, &self.layout), (src.bytes.span, &src.layout))?
@@ -102,6 +140,10 @@ impl<'a> ImageViewMut<'a> {
 
     /// Copies a rectangle to another place in it. See
     /// [`Image::copy_region_within`](super::Image::copy_region_within).
+    ///
+    /// # Errors
+    ///
+    /// As for [`Image::copy_region_within`](super::Image::copy_region_within).
     pub fn copy_region_within(&mut self, dst: Rect, src: Rect) -> Result<()> {
         let (to, from) = (self.layout.region(dst)?, self.layout.region(src)?);
         if to.is_same_picture(&from)
@@ -131,6 +173,11 @@ impl<'a> ImageViewMut<'a> {
 impl Stream {
     /// Copies an image, as [`Image::copy_from`](super::Image::copy_from) does, ordered like
     /// [`copy`](Self::copy).
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the formats or dimensions differ.
+    /// Otherwise as for [`copy`](Self::copy).
     pub fn copy_image<'d, 's>(
         &self,
         dst: impl Into<ImageViewMut<'d>>,

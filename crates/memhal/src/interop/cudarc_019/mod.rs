@@ -46,6 +46,10 @@ pub struct SharedStream {
 impl SharedStream {
     /// Shares `stream`, which may be one of the default streams. Refused unless it belongs to its
     /// device's primary context, as it does after `CudaContext::new`.
+    ///
+    /// # Errors
+    ///
+    /// If the stream is of another context, or memhal cannot open its device.
     pub fn new(stream: Arc<CudaStream>) -> Result<Self> {
         let device = Device::open(&format!("cuda:{}", stream.context().ordinal()))?;
         check_context(&device, stream.context())?;
@@ -64,6 +68,10 @@ impl SharedStream {
     /// later writes wait for cudarc's work.
     ///
     /// While the stream captures a graph, only [`Untracked`](crate::Untracked) memory can be lent.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Launch::read`](crate::Launch::read).
     pub fn read<'a, T: Pod>(&'a self, mem: impl Into<View<'a, T>>) -> Result<ReadGuard<'a, T>> {
         let view = mem.into();
         let address = self.launch(|launch| launch.read(view)?.ptr())?.address();
@@ -74,6 +82,10 @@ impl SharedStream {
     /// later work waits for cudarc's.
     ///
     /// While the stream captures a graph, only [`Untracked`](crate::Untracked) memory can be lent.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Launch::write`](crate::Launch::write).
     pub fn write<'a, T: Pod>(
         &'a self,
         mem: impl Into<ViewMut<'a, T>>,
@@ -85,6 +97,10 @@ impl SharedStream {
 
     /// Takes over a slice that cudarc allocated, with no copy and without waiting. Work on the `Mem`
     /// runs after cudarc's work on the slice, and the memory is freed after the last of it.
+    ///
+    /// # Errors
+    ///
+    /// If the slice is of another device or context. It is given back.
     pub fn adopt<T: Pod>(&self, mut slice: CudaSlice<T>) -> Result<Mem<T>, Refused<CudaSlice<T>>> {
         let address = match self.wait_for_slice(&mut slice) {
             Ok(address) => Native::Address(address),

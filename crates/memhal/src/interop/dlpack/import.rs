@@ -20,13 +20,18 @@ struct Source {
 
 impl<T: Pod> Mem<T> {
     /// Takes over a DLPack tensor of `data_type` as flat memory, with no copy. Ask it for its
-    /// [shape](Tensor::shape) first. One that is not dense and row-major is refused, with the reason.
+    /// [shape](Tensor::shape) first.
     /// One that is read-only, or [marked so](Tensor::into_read_only), gives a `Mem` that refuses writes.
     ///
     /// `producer` is the stream whose work so far makes the tensor ready: in Python, the one passed to
     /// `__dlpack__`. Work on the `Mem` waits for that. The deleter is called after the last work on
     /// the `Mem`, on a thread of memhal's; [`Device::trim`] waits for it. Python's deleters take the
     /// GIL, so call `trim`, with the GIL released, before the interpreter shuts down.
+    ///
+    /// # Errors
+    ///
+    /// If the tensor is of another type, is not dense and row-major, or is on a device that memhal cannot
+    /// open; or if `producer` is capturing a graph. The tensor is given back.
     ///
     /// # Safety
     ///

@@ -79,8 +79,12 @@ impl Tensor {
         ManuallyDrop::new(self).0.cast()
     }
 
-    /// Gives it up as a `DLManagedTensor`, for a library from before DLPack 1.0. Refused if it is
-    /// read-only, which that form cannot say.
+    /// Gives it up as a `DLManagedTensor`, for a library from before DLPack 1.0.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if it is read-only, which that form cannot say. The
+    /// tensor is given back.
     pub fn into_raw_legacy(self) -> Result<NonNull<c_void>, Refused<Self>> {
         let error = match self.header() {
             Ok(header) if header.flags & abi::READ_ONLY == 0 => {
@@ -123,12 +127,20 @@ impl Tensor {
         Ok(Self::new(read_only))
     }
 
-    /// The type of its elements. An error if it is of an unknown major version of DLPack.
+    /// The type of its elements.
+    ///
+    /// # Errors
+    ///
+    /// If it is of an unknown major version of DLPack.
     pub fn data_type(&self) -> Result<DataType> {
         Ok(self.header()?.description.data_type)
     }
 
-    /// Its length along each axis. An error if it is malformed, or of an unknown major version.
+    /// Its length along each axis.
+    ///
+    /// # Errors
+    ///
+    /// If it is malformed, or of an unknown major version of DLPack.
     pub fn shape(&self) -> Result<Vec<usize>> {
         let Description { ndim, shape, .. } = self.header()?.description;
         let malformed = || Error::invalid("its shape is missing or negative");
@@ -136,7 +148,11 @@ impl Tensor {
         lengths.iter().map(|&length| usize::try_from(length).map_err(|_| malformed())).collect()
     }
 
-    /// Where its elements are. An error if it is of an unknown major version.
+    /// Where its elements are.
+    ///
+    /// # Errors
+    ///
+    /// If it is of an unknown major version of DLPack.
     pub fn device(&self) -> Result<TensorDevice> {
         let Description { device_type, device_id, .. } = self.header()?.description;
         Ok(TensorDevice { device_type, device_id })
