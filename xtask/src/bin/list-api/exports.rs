@@ -56,6 +56,10 @@ impl Crate {
         if import["is_glob"] == true {
             return Some(Entry::Glob { definition: self.module_key(&import["id"]) });
         }
+        // A trait's derive macro comes along under its name, if any crate of the build turns that on.
+        if self.json["paths"][import["id"].to_string()]["kind"] == "proc_derive" {
+            return None;
+        }
         // An item that is hidden from the docs is known only as the source of its re-export.
         let definition = self.definition(&import["id"]);
         let definition = definition.or_else(|| import["source"].as_str().map(str::to_owned))?;
