@@ -2,19 +2,13 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use candle_core::cuda_backend::CudaDType;
-use candle_core::cuda_backend::cudarc::driver::{CudaSlice, CudaViewMut, DeviceRepr};
+use candle_core::cuda_backend::cudarc::driver::{CudaSlice, CudaViewMut};
 use candle_core::op::BackpropOp;
 use candle_core::{CudaDevice, CudaStorage, Device, Error, Result, Shape, Storage, Tensor};
 use memhal::cudarc_019::SharedStream;
 use memhal_safetensors::{Loader, TensorInfo};
 
 use crate::{Element, host, with_element};
-
-/// A type that candle keeps on a CUDA device.
-pub trait OnDevice: CudaDType + DeviceRepr {}
-
-impl<T: CudaDType + DeviceRepr> OnDevice for T {}
 
 /// Device memory that becomes a tensor once it has been filled.
 trait Unfilled {

@@ -33,7 +33,12 @@ impl<T: WithDType + Pod + sealed::OnDevice> Element for T {}
 
 mod sealed {
     #[cfg(feature = "cuda")]
-    pub use super::cuda::OnDevice;
+    use candle_core::cuda_backend::{CudaDType, cudarc::driver::DeviceRepr};
+
+    #[cfg(feature = "cuda")]
+    pub trait OnDevice: CudaDType + DeviceRepr {}
+    #[cfg(feature = "cuda")]
+    impl<T: CudaDType + DeviceRepr> OnDevice for T {}
 
     #[cfg(not(feature = "cuda"))]
     pub trait OnDevice {}

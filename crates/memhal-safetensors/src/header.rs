@@ -6,7 +6,7 @@ use std::io::Read;
 use std::path::Path;
 
 use memhal::Result;
-use safetensors::tensor::{Metadata, TensorInfo};
+use safetensors::tensor::TensorInfo;
 use serde::Deserializer;
 use serde::de::{MapAccess, Visitor};
 
@@ -30,9 +30,27 @@ impl Header {
         let mut header = parser.deserialize_map(Self::default())?;
         parser.end()?;
         header.tensors.sort_by_key(|(_, tensor)| tensor.data_offsets);
-        // That crate checks that the tensors follow each other, and have the sizes of their shapes.
-        Metadata::new(None, header.tensors.clone()).map_err(serde::de::Error::custom)?;
+        header.check_offsets().map_err(serde::de::Error::custom)?;
         Ok(header)
+    }
+
+    /// The format wants the tensors end to end from byte 0, each with the size of its shape.
+    fn check_offsets(&self) -> Result<(), String> {
+        let mut expected = 0;
+        for (name, TensorInfo { dtype, shape, data_offsets: (start, end) }) in &self.tensors {
+            if *start != expected {
+                return Err(format!("{name:?} starts at offset {start} instead of {expected}"));
+            }
+            let bits = shape.iter().try_fold(dtype.bitsize(), |bits, &len| bits.checked_mul(len));
+            let size = bits.filter(|bits| bits % 8 == 0).map(|bits| bits / 8);
+            if size.is_none() || size != end.checked_sub(*start) {
+                return Err(format!(
+                    "{name:?} is {dtype} of shape {shape:?}, which does not fill offsets {start} to {end}"
+                ));
+            }
+            expected = *end;
+        }
+        Ok(())
     }
 }
 
@@ -129,6 +147,7 @@ mod tests {
                 Ok((header, start)) => {
                     let is_inside = |end: usize| start as usize + end <= bytes.len();
                     prop_assert!(header.tensors.iter().all(|(_, tensor)| is_inside(tensor.data_offsets.1)));
+                    prop_assert!(safetensors::tensor::Metadata::new(None, header.tensors).is_ok());
                 }
                 Err(error) => {
                     prop_assert!(cut > 0 || !edits.is_empty());

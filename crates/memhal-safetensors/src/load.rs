@@ -50,8 +50,7 @@ pub struct Loader<'a> {
 
 impl<'a> Loader<'a> {
     pub(crate) fn new(checkpoint: &'a Checkpoint) -> Self {
-        let parts =
-            checkpoint.tensors().iter().flat_map(|tensor| Slice::WHOLE.of(tensor)).collect();
+        let parts = checkpoint.tensors().iter().map(Part::whole).collect();
         Self { checkpoint, parts, caching: Caching::Auto, progress: Box::new(drop) }
     }
 
@@ -95,10 +94,12 @@ impl<'a> Loader<'a> {
         let sizes: Vec<_> = self.tensors().map(TensorInfo::size).collect();
         let mut memory = allocate(device, &sizes)?;
         self.read(memory.iter_mut().map(ViewMut::from))?;
-        let tensor = |(Part { info, .. }, bytes): (Part, Mem<u8>)| {
-            Ok((info.name.clone(), Tensor::from_bytes(info.name, info.dtype, info.shape, bytes)?))
-        };
-        self.parts.into_iter().zip(memory).map(tensor).collect()
+        let mut tensors = Tensors::new();
+        for (Part { info, .. }, bytes) in self.parts.into_iter().zip(memory) {
+            let TensorInfo { name, dtype, shape, .. } = info;
+            tensors.insert(name.clone(), Tensor::from_bytes(name, dtype, shape, bytes)?);
+        }
+        Ok(tensors)
     }
 
     /// Loads the chosen tensors into memory of the caller's, in the order of [`tensors`](Self::tensors).

@@ -23,6 +23,14 @@ pub(crate) struct Part {
     pub(crate) rows: Rows,
 }
 
+impl Part {
+    pub(crate) fn whole(tensor: &TensorInfo) -> Self {
+        let size = tensor.size;
+        let rows = Rows { width: size, height: 1, dst_pitch: size, src_pitch: size };
+        Self { info: tensor.clone(), rows }
+    }
+}
+
 impl Slice {
     /// All of the tensor.
     pub const WHOLE: Self = Self(None);
@@ -41,11 +49,8 @@ impl Slice {
     }
 
     pub(crate) fn of(&self, tensor: &TensorInfo) -> Result<Part> {
+        let Some((axis, cut)) = self.0.clone() else { return Ok(Part::whole(tensor)) };
         let mut info = tensor.clone();
-        let whole = |size| Rows { width: size, height: 1, dst_pitch: size, src_pitch: size };
-        let Some((axis, cut)) = self.0.clone() else {
-            return Ok(Part { rows: whole(info.size), info });
-        };
         let refuse = |problem: &str| {
             let TensorInfo { name, shape, .. } = tensor;
             Error::invalid(format!(
@@ -64,7 +69,7 @@ impl Slice {
         info.shape[axis] = range.len();
         if tensor.size == 0 || range.is_empty() {
             info.size = 0;
-            return Ok(Part { rows: whole(0), info });
+            return Ok(Part::whole(&info));
         }
         // The header's check has shown that the bits of the whole tensor do not overflow.
         let bits_each = tensor.shape[axis + 1..].iter().product::<usize>() * tensor.dtype.bitsize();

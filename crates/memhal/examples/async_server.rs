@@ -31,6 +31,7 @@ async fn main() -> Result<()> {
         (0..CLIENTS).map(|client| vec![client as u8; size].into()).collect();
     let mut cache = PagedCache::new(&device)?;
     // The first memory and staging come from the driver, which holds up other calls. So warm up first.
+    device.reserve_staging()?;
     let clients = |requests| -> JoinSet<_> {
         payloads
             .iter()

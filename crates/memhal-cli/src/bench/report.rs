@@ -62,7 +62,7 @@ pub(super) fn table(devices: &[Device], rows: &[Row]) -> Result<()> {
             let [name, size, time, p99, rate, theirs, speedup, ceiling, cpu, baseline, remarks] =
                 cells;
             let figures = format!(
-                "{size:>10}{time:>10}{p99:>10}{rate:>8}{theirs:>10}{speedup:>9}{ceiling:>9}{cpu:>16}"
+                "{size:>10}{time:>11}{p99:>11}{rate:>8}{theirs:>11}{speedup:>9}{ceiling:>9}{cpu:>16}"
             );
             output::line(format!("{name:<20}{figures}  {baseline}  {remarks}").trim_end())
         };

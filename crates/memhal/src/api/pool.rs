@@ -85,7 +85,8 @@ impl Device {
     /// Bounds the pinned memory through which ordinary memory is copied. The default is 64 MiB, or an
     /// eighth of the host's memory if that is less.
     ///
-    /// It is allocated on first need. Copies that find none to spare are left to the driver.
+    /// It is allocated on first need, or [beforehand](Self::reserve_staging). Copies that find none to
+    /// spare are left to the driver.
     ///
     /// # Errors
     ///
@@ -97,6 +98,19 @@ impl Device {
     /// Returns the [limit](Self::set_staging_limit) on staging memory.
     pub fn staging_limit(&self) -> usize {
         self.pool().limits().staging
+    }
+
+    /// Allocates all the staging that the [limit](Self::set_staging_limit) allows, now.
+    ///
+    /// A server calls this as it starts: pinning memory beside running copies can take tens of
+    /// milliseconds. [`trim`](Self::trim) and a new limit give it back.
+    ///
+    /// # Errors
+    ///
+    /// [`OutOfMemory`] if the driver cannot pin that much. What it did pin is kept.
+    pub fn reserve_staging(&self) -> Result<()> {
+        self.raw().check()?;
+        self.pool().staging().reserve()
     }
 
     /// Gives the driver back all memory that nothing uses, staging included.

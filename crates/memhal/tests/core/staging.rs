@@ -22,6 +22,22 @@ fn a_copy_many_times_the_ring_stays_within_the_limit() {
 }
 
 #[test]
+fn reserved_staging_serves_later_copies_with_no_more_pinning() {
+    let (device, panel) = card::open();
+    device.set_staging_limit(18 * MIB).unwrap();
+    device.reserve_staging().unwrap();
+    assert_eq!(panel.pinned.load(SeqCst), 16 * MIB);
+    let data = random(20 * MIB);
+    let queued = device.stream().unwrap().upload(&data[..MIB]).unwrap();
+    device.reserve_staging().unwrap();
+    assert!(device.upload(&data).unwrap().to_vec().unwrap() == data);
+    assert!(queued.to_vec().unwrap() == data[..MIB]);
+    assert_eq!((panel.peak_pinned.load(SeqCst), panel.unstaged.load(SeqCst)), (16 * MIB, 0));
+    device.trim().unwrap();
+    assert_eq!(panel.pinned.load(SeqCst), 0);
+}
+
+#[test]
 fn racing_copies_share_the_limit_and_all_arrive() {
     let (device, panel) = card::open();
     // One copy alone would take all of this.

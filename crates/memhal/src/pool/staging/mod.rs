@@ -12,7 +12,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use hal::{Kind, Request};
+use hal::{Kind, Request, Result};
 
 pub(crate) use self::lease::Lease;
 use self::lease::SharedSlab;
@@ -104,17 +104,39 @@ impl Staging {
         if let Some(index) = state.idle.iter().position(|slab| slab.size == size) {
             return state.idle.remove(index);
         }
-        state.held = Some(state.held + size).filter(|&held| held <= self.limit())?;
+        drop(state);
+        self.new_slab(size).unwrap_or_else(|error| {
+            tracing::debug!(device = %self.device, %error, "no staging");
+            None
+        })
+    }
+
+    /// Returns `None` at the limit, and where the CPU cannot keep an address in pinned memory.
+    fn new_slab(&self, size: usize) -> Result<Option<Arc<Slab>>> {
+        let mut state = self.state.lock();
+        if size > self.limit().saturating_sub(state.held) {
+            return Ok(None);
+        }
+        state.held += size;
         drop(state);
         let buffer = RawBuffer::allocate(&self.device, Request::new(size, Kind::Pinned));
         match buffer.map(|buffer| (buffer.direct_address(), buffer)) {
-            Ok((Some(address), buffer)) => Some(Arc::new(Slab { buffer, address, size })),
-            refused => {
+            Ok((Some(address), buffer)) => Ok(Some(Arc::new(Slab { buffer, address, size }))),
+            unusable => {
                 self.state.lock().held -= size;
-                tracing::debug!(device = %self.device, error = ?refused.err(), "no staging");
-                None
+                unusable.map(|_| None)
             }
         }
+    }
+
+    /// Allocates slabs up to the limit.
+    pub(crate) fn reserve(&self) -> Result<()> {
+        while let Some(size) = self.slab_size()
+            && let Some(slab) = self.new_slab(size)?
+        {
+            self.give_back([slab]);
+        }
+        Ok(())
     }
 
     /// Takes back slabs that nothing uses. Those that no longer fit the limit are freed.
