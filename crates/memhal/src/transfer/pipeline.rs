@@ -18,7 +18,7 @@ use super::blocks::{Blocks, Memory};
 use super::dma_channel::DmaChannel;
 use super::end::End;
 use super::store_choice;
-use super::tuning::Tuning;
+use super::tuning::{Tuning, ring_patience};
 use crate::pool::Ring;
 use crate::shape::{Packed, Shape, Side, try_with_capacity};
 use crate::sys::Backoff;
@@ -35,7 +35,7 @@ impl<'a> Rings<'a> {
     pub(super) fn take(dst: End<'a>, src: End<'a>, size: usize) -> Option<Self> {
         let take = |end, side| {
             let End::Device(pool, place) = end else { return Some(None) };
-            let ring = pool.staging().take_ring(Tuning::staged(size).ring)?;
+            let ring = pool.staging().take_ring(Tuning::staged(size).ring, ring_patience(size))?;
             let support = match side {
                 Side::Source => pool.device().copy_support(ring.map().place(0), place),
                 Side::Destination => pool.device().copy_support(place, ring.map().place(0)),

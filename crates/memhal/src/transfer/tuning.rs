@@ -1,5 +1,7 @@
 //! How a copy in which the CPU takes part is cut up and shared out.
 
+use std::time::Duration;
+
 use crate::pool::SMALLEST_SLAB;
 use crate::sys::Stores;
 
@@ -12,6 +14,13 @@ pub(super) const PARALLEL_FROM: usize = MIB;
 pub(super) const SHORTEST_CHUNK: usize = 256 * KIB;
 /// No block lies in two slabs.
 const LARGEST_BLOCK: usize = SMALLEST_SLAB / 4;
+
+/// How long a copy of `size` bytes waits for a ring: what it would take at 1 GB/s.
+///
+/// The driver's own staging holds up the copies that have the rings, so it is the last resort.
+pub(super) fn ring_patience(size: usize) -> Duration {
+    Duration::from_nanos(size as u64)
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Tuning {

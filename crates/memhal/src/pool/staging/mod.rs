@@ -2,10 +2,11 @@
 //!
 //! It comes in equal slabs, within a limit. A slab is *idle*, part of one blocking copy's [`Ring`], or
 //! *shared* by the [`Lease`]s of queued uploads. The invariant: a slab becomes idle again only when no
-//! lease of it is held and the work on it has ended. Nobody waits here: with no room, the answer is `None`.
+//! lease of it is held and the work on it has ended. With no room, the answer is `None`.
 
 mod lease;
 mod ring;
+mod shares;
 
 use std::collections::VecDeque;
 use std::ptr::NonNull;
@@ -17,6 +18,7 @@ use hal::{Kind, Request, Result};
 pub(crate) use self::lease::Lease;
 use self::lease::SharedSlab;
 pub(crate) use self::ring::{Ring, RingMap};
+use self::shares::Shares;
 use crate::driver::{Pending, RawBuffer, RawDevice, When};
 use crate::order::Fences;
 use crate::sys::rank;
@@ -48,20 +50,23 @@ struct State {
     idle: VecDeque<Arc<Slab>>,
     /// New leases are cut from the last.
     shared: Vec<SharedSlab>,
-    /// The copies that hold a ring, and the slabs that they may have.
-    rings: usize,
-    ring_slabs: usize,
 }
 
 pub(crate) struct Staging {
     limit: AtomicUsize,
     state: Mutex<State, { rank::LEAF }>,
+    shares: Shares,
     device: Arc<RawDevice>,
 }
 
 impl Staging {
     pub(super) fn new(device: &Arc<RawDevice>, limit: usize) -> Self {
-        Self { limit: AtomicUsize::new(limit), state: Mutex::default(), device: Arc::clone(device) }
+        Self {
+            limit: AtomicUsize::new(limit),
+            state: Mutex::default(),
+            shares: Shares::default(),
+            device: Arc::clone(device),
+        }
     }
 
     pub(crate) fn limit(&self) -> usize {
@@ -170,7 +175,7 @@ impl Staging {
 
 impl Drop for Staging {
     fn drop(&mut self) {
-        let State { held, idle, shared, .. } = std::mem::take(self.state.get_mut());
+        let State { held, idle, shared } = std::mem::take(self.state.get_mut());
         let mut work = Fences::new();
         shared.iter().for_each(|shared| work.merge(shared.work.clone()));
         if held > 0 {

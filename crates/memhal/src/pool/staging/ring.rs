@@ -1,10 +1,12 @@
 //! Staging for blocking copies: slabs that the bytes go round and round.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use hal::Place;
 use smallvec::SmallVec;
 
+use super::shares::Share;
 use super::{Slab, Staging};
 use crate::sys;
 
@@ -14,25 +16,20 @@ use crate::sys;
 pub(crate) struct Ring<'a> {
     staging: &'a Staging,
     slabs: SmallVec<[Arc<Slab>; 16]>,
-    allowed: usize,
+    _share: Share<'a>,
 }
 
 impl Staging {
     /// A ring of up to `size` bytes, and of no more than a fair share of the limit.
-    pub(crate) fn take_ring(&self, size: usize) -> Option<Ring<'_>> {
+    ///
+    /// If other copies have all the slabs, it waits its turn for as long as `patience`.
+    pub(crate) fn take_ring(&self, size: usize, patience: Duration) -> Option<Ring<'_>> {
         let slab_size = self.slab_size()?;
         // An eighth is left for queued uploads, which have no other way not to wait.
         let limit = self.limit() / slab_size;
-        let limit = limit - limit / 8;
-        let mut state = self.state.lock();
-        let free = Some(limit.saturating_sub(state.ring_slabs)).filter(|&free| free > 0)?;
-        state.rings += 1;
-        let share = if state.rings == 1 { free } else { (limit / state.rings).min(free / 2) };
-        let allowed = size.div_ceil(slab_size).min(share).max(1);
-        state.ring_slabs += allowed;
-        drop(state);
-        let slabs = std::iter::from_fn(|| self.take_slab(slab_size)).take(allowed).collect();
-        Some(Ring { staging: self, slabs, allowed }).filter(|ring| !ring.slabs.is_empty())
+        let share = self.shares.take(size.div_ceil(slab_size), limit - limit / 8, patience)?;
+        let slabs = std::iter::from_fn(|| self.take_slab(slab_size)).take(share.slabs).collect();
+        Some(Ring { staging: self, slabs, _share: share }).filter(|ring| !ring.slabs.is_empty())
     }
 }
 
@@ -52,15 +49,12 @@ impl Ring<'_> {
 
 impl Drop for Ring<'_> {
     fn drop(&mut self) {
-        let Self { staging, slabs, allowed } = self;
+        let Self { staging, slabs, .. } = self;
         if staging.device.unproven_work().is_some() {
             tracing::warn!(device = %staging.device, "leaking a ring that a lost device may still use");
             sys::leak(std::mem::take(slabs));
         }
         staging.give_back(slabs.drain(..));
-        let mut state = staging.state.lock();
-        state.rings -= 1;
-        state.ring_slabs -= *allowed;
     }
 }
 

@@ -7,6 +7,7 @@
 use std::borrow::Cow;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 use hal::{Error, Kind, Piece, Place, Result, Support};
 
@@ -102,7 +103,8 @@ impl<'a> Shared<'a> {
         if self.next_job.load(Relaxed) >= plan.jobs() {
             return None;
         }
-        let slots = Slots::staged(pool.staging().take_ring(2 * slot_size)?, slot_size)?;
+        let slots =
+            Slots::staged(pool.staging().take_ring(2 * slot_size, Duration::ZERO)?, slot_size)?;
         // The contract promises copies between pinned and device memory, and no others.
         let reaches = |&(end, kind): &(End<'_>, Kind)| {
             kind == Kind::Device
