@@ -32,7 +32,7 @@ pub(crate) struct Role {
 #[derive(PartialEq, Eq)]
 pub(crate) enum AtExit {
     Finish,
-    /// Its steps are short, and may hold the last reference to a device.
+    /// A step may hold the last reference to a stream or a device.
     FinishStep,
     Abandon,
 }
@@ -111,14 +111,18 @@ impl Worker {
 }
 
 /// Runs `task`, which may block, on a thread of its own. Returns false if none can be started.
-pub(crate) fn run_in_background(task: impl Fn() + Send + 'static) -> bool {
+pub(crate) fn run_in_background(task: impl FnOnce() + Send + 'static) -> bool {
     static ROLE: Role = Role {
         thread_name: "memhal-wait",
         pauses: (Duration::ZERO, Duration::ZERO),
-        at_exit: AtExit::Abandon,
+        at_exit: AtExit::FinishStep,
     };
+    // What the task holds is dropped within the step, which an exit waits for.
+    let mut task = Some(task);
     Worker::new(&ROLE).wake(move || {
-        task();
+        if let Some(task) = task.take() {
+            task();
+        }
         Step::Done
     })
 }
@@ -182,7 +186,8 @@ pub(super) fn stop_all() {
         let deadline = Instant::now() + PATIENCE;
         while Instant::now() < deadline {
             let workers: Vec<_> = started().iter().filter_map(Weak::upgrade).collect();
-            if !workers.iter().any(holds_up_exit) {
+            // Each is asked twice, since one may wake another that has been asked, and then end.
+            if !workers.iter().chain(&workers).any(holds_up_exit) {
                 break;
             }
             std::thread::sleep(Duration::from_micros(200));
