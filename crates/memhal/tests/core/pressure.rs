@@ -141,7 +141,10 @@ fn is_own_process(name: &str) -> bool {
     if std::env::var_os("IS_OWN_PROCESS").is_some() {
         return true;
     }
-    let mut command = std::process::Command::new(std::env::current_exe().unwrap());
+    // Under an emulator, the new process needs it too.
+    let runner = std::env::var("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER").unwrap_or_default();
+    let mut command = std::process::Command::new("env");
+    command.args(runner.split_whitespace()).arg(std::env::current_exe().unwrap());
     let output = command.args(["--exact", name]).env("IS_OWN_PROCESS", "1").output().unwrap();
     let text = String::from_utf8_lossy(&output.stdout);
     assert!(text.contains("1 passed"), "{text}");
