@@ -58,24 +58,34 @@ fn resident_memory() -> Option<i128> {
     Some(line.split_whitespace().next()?.parse::<i128>().ok()? * 1024)
 }
 
+/// The free bytes that Linux keeps on a list for each processor. Its figure of available memory leaves
+/// them out, and they can grow by a gigabyte before any return.
+fn per_processor_free_memory() -> i128 {
+    let zones = std::fs::read_to_string("/proc/zoneinfo").unwrap_or_default();
+    let counts = zones.lines().filter_map(|line| line.trim().strip_prefix("count:"));
+    let pages: i128 = counts.filter_map(|count| count.trim().parse::<i128>().ok()).sum();
+    pages * memhal::host::page_size() as i128
+}
+
 /// Fails if rounds of `cycle`, which uses so many bytes of `kind` and gives them back, cost memory.
 fn does_not_leak(cx: &Context, kind: Kind, cycle: impl Fn(usize) -> Verdict) -> Verdict {
     cx.device.trim()?;
     let size = (cx.room() / 2).clamp(MIB, 32 * MIB);
     let by_majority =
         |name, used| Gauge { name, used, tolerance: size / 8, clean_rounds: 5, costly_rounds: 5 };
-    // Every process moves the machine's figure, and the kernel counts freed pages late. It shows only
-    // a large leak in every round, but it also sees what a driver holds outside the process.
+    // Every process moves the machine's figure. It shows only a large leak in every round, but it
+    // also sees what a driver holds outside the process.
     let in_every_round =
         |name, used| Gauge { name, used, tolerance: size / 2, clean_rounds: 1, costly_rounds: 12 };
     let on_device = || cx.device.available_memory().ok().map(|free| -(free as i128));
-    let on_host = || host_free_memory().map(|free| -(free as i128));
+    let on_host = || Some(-(host_free_memory()? as i128) - per_processor_free_memory());
+    let on_shared_device = || Some(on_device()? - per_processor_free_memory());
 
     let mut gauges = if kind == Kind::Device && !cx.info().has(Capabilities::SHARES_HOST_MEMORY) {
         vec![by_majority("the device's free memory", &on_device)]
     } else if kind == Kind::Device && on_device().is_some() {
         vec![
-            in_every_round("the device's free memory", &on_device),
+            in_every_round("the device's free memory", &on_shared_device),
             by_majority("the process's resident memory", &resident_memory),
         ]
     } else {
