@@ -79,13 +79,12 @@ fn does_not_leak(cx: &Context, kind: Kind, cycle: impl Fn(usize) -> Verdict) -> 
         |name, used| Gauge { name, used, tolerance: size / 2, clean_rounds: 1, costly_rounds: 12 };
     let on_device = || cx.device.available_memory().ok().map(|free| -(free as i128));
     let on_host = || Some(-(host_free_memory()? as i128) - per_processor_free_memory());
-    let on_shared_device = || Some(on_device()? - per_processor_free_memory());
 
     let mut gauges = if kind == Kind::Device && !cx.info().has(Capabilities::SHARES_HOST_MEMORY) {
         vec![by_majority("the device's free memory", &on_device)]
-    } else if kind == Kind::Device && on_device().is_some() {
+    } else if kind == Kind::Device && cx.info().backend() != "host" && on_device().is_some() {
         vec![
-            in_every_round("the device's free memory", &on_shared_device),
+            in_every_round("the device's free memory", &on_device),
             by_majority("the process's resident memory", &resident_memory),
         ]
     } else {
