@@ -83,6 +83,7 @@ fn does_not_leak(cx: &Context, kind: Kind, cycle: impl Fn(usize) -> Verdict) -> 
     let mut gauges = if kind == Kind::Device && !cx.info().has(Capabilities::SHARES_HOST_MEMORY) {
         vec![by_majority("the device's free memory", &on_device)]
     } else if kind == Kind::Device && cx.info().backend() != "host" && on_device().is_some() {
+        // The host device's own figure is the machine's, which the next branch reads in full.
         vec![
             in_every_round("the device's free memory", &on_device),
             by_majority("the process's resident memory", &resident_memory),

@@ -2,7 +2,8 @@
 //!
 //! It comes in equal slabs, within a limit. A slab is *idle*, part of one blocking copy's [`Ring`], or
 //! *shared* by the [`Lease`]s of queued uploads. The invariant: a slab becomes idle again only when no
-//! lease of it is held and the work on it has ended. With no room, the answer is `None`.
+//! lease of it is held and the work on it has ended. With no room the answer is `None`: at once for a lease,
+//! and after a bounded wait for a ring.
 
 mod lease;
 mod ring;
