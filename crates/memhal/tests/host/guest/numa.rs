@@ -84,9 +84,18 @@ fn a_full_node_is_an_error_and_never_a_kill() {
     refused(node.alloc::<u8>(600 * MIB), ErrorKind::TooLarge, "node 1 is asked for 629145600");
     let _most = node.alloc::<u8>(nodes()[1].available_memory() - 64 * MIB).unwrap();
     refused(node.alloc::<u8>(128 * MIB), ErrorKind::OutOfMemory, "available");
-    // This passes the estimate, and runs into the reserve that the kernel keeps.
-    let rest = nodes()[1].available_memory() - MIB;
-    refused(node.alloc::<u8>(rest), ErrorKind::OutOfMemory, "the node is full");
+    // This passes the estimate, and runs into the reserve that the kernel keeps. The estimate leaves
+    // out the free pages that processors hold, which may make up for the reserve until they are used.
+    let mut granted = Vec::new();
+    let refusal = loop {
+        match node.alloc::<u8>(nodes()[1].available_memory() - MIB) {
+            Ok(mem) => granted.push(mem),
+            refusal => break refusal,
+        }
+    };
+    refused(refusal, ErrorKind::OutOfMemory, "the node is full");
+    drop(granted);
+    host().trim().unwrap();
 
     let preferred = touched(node.preferred(), 128);
     assert_eq!(preferred.unbound_reason().unwrap().kind(), ErrorKind::OutOfMemory);
