@@ -4,8 +4,10 @@ use std::env::consts::EXE_SUFFIX;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use sim_core::launch::CUDA;
 
 use crate::project::{EVERYTHING, Project};
+use crate::simulate;
 use crate::test::{self, Outcome};
 use crate::vm::Guest;
 
@@ -14,6 +16,12 @@ const NAMES: [&str; 3] = ["async_server", "camera_ring", "gpu_join"];
 /// A step of `cargo xtask test`.
 pub(crate) fn step(project: &Project, _: &test::Args) -> Result<Outcome> {
     build(project)?.iter().try_for_each(|example| project.sh.cmd(example).run())?;
+    if cfg!(target_os = "linux") {
+        let example = project.target.join("debug/examples/shared_checkpoint");
+        project.sh.cmd(&example).env("MEMHAL_DEVICE", "host").run()?;
+        let simulated = simulate::environment(project, &CUDA, &CUDA.profiles[0])?;
+        project.sh.cmd(&example).env("MEMHAL_DEVICE", "cuda").envs(simulated).run()?;
+    }
     Ok(Outcome::Passed)
 }
 

@@ -7,6 +7,7 @@ mod cross;
 mod examples;
 mod interop;
 mod layers;
+mod nixl;
 mod opencl;
 mod package;
 mod project;

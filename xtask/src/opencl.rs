@@ -132,7 +132,15 @@ pub(crate) fn simulated_step(project: &Project, _: &test::Args) -> Result<Outcom
     // It differs from `2019` only in its extension strings, which the Mali tests cover.
     machines.retain(|machine| machine.profile != "bare");
     machines.push(all_vendors(project)?);
-    simulate::run_on(project, &Default::default(), &machines).map(|()| Outcome::Passed)
+    simulate::run_on(project, &Default::default(), &machines)?;
+    // CUDA and OpenCL on one GPU, of which the other runs have only the sharing left to show.
+    let args = conformance::Args { options: vec!["--filter=shar".into()], ..Default::default() };
+    let cuda = simulate::environment(project, &CUDA, &CUDA.profiles[0])?;
+    conformance::command(project, &args)?
+        .envs(mali_environment(project, "khronos")?)
+        .envs(cuda)
+        .run()?;
+    Ok(Outcome::Passed)
 }
 
 /// A step of `cargo xtask test`: the example checks its own pixels, in mapped and imported memory.

@@ -36,6 +36,7 @@ const STEPS: &[(&str, Step)] = &[
     ("the kernels' PTX is current", crate::ptx::test),
     ("DLPack with NumPy", crate::interop::numpy),
     ("safetensors with Python", crate::python::safetensors),
+    ("NIXL between two processes", crate::nixl::step),
     ("candle on the CPU", candle),
     ("cudarc on the simulated CUDA driver", crate::interop::simulated_cudarc),
     ("applications' own cudarc features", crate::interop::other_cudarcs),

@@ -23,6 +23,22 @@ pub(crate) struct MemcpyAttributes {
     pub(crate) flags: c_uint,
 }
 
+/// `CUmemAllocationProp`, whose fields change their types between cudarc's versions.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct AllocationProperties {
+    pub(crate) allocation_type: c_uint,
+    pub(crate) handle_types: c_uint,
+    pub(crate) location: [c_int; 2],
+    pub(crate) win32_metadata: usize,
+    pub(crate) compression_type: u8,
+    pub(crate) gpu_direct_rdma_capable: u8,
+    pub(crate) reserved: [u8; 6],
+}
+
+/// `CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR`.
+pub(crate) const FILE_DESCRIPTOR: c_uint = 1;
+
 /// The CPU's pointer to an address in the unified address space.
 pub(crate) fn host_pointer(address: CUdeviceptr) -> *mut c_void {
     ptr::with_exposed_provenance_mut(address as usize)

@@ -1,6 +1,8 @@
 //! Allocations, attachments, adopted memory and reserved ranges.
 
 use std::ops::Range;
+#[cfg(unix)]
+use std::os::fd::OwnedFd;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
@@ -10,13 +12,14 @@ use cudarc::driver::sys::{
     CUdeviceptr, CUmemAttach_flags,
 };
 use hal::{
-    Advice, Buffer, BufferFlags, Capabilities, Error, HostMemory, Kind, Location, Native, Priority,
-    Request, Result,
+    Access, Advice, Buffer, BufferFlags, Capabilities, Error, HostMemory, Kind, Location, Native,
+    Priority, Request, Result,
 };
 
-use crate::abi::host_pointer;
+use crate::abi::{AllocationProperties, FILE_DESCRIPTOR, host_pointer};
 use crate::context::Context;
 use crate::gpu::Gpu;
+use crate::physical::PhysicalMemory;
 use crate::registration::Registration;
 use crate::stream::Stream;
 
@@ -39,9 +42,16 @@ enum Origin {
     Allocated,
     /// Allocated too, on a device that can free it in a stream's order.
     AllocatedForStreamFree,
-    Reserved,
+    /// A range, to which such memory is committed.
+    Reserved(AllocationProperties),
+    /// A range with all of this memory mapped.
+    Shareable(#[cfg_attr(not(unix), allow(dead_code))] PhysicalMemory),
+    /// A range with all of an exporter's memory mapped.
+    #[cfg_attr(not(unix), allow(dead_code))]
+    Imported(Access),
     Attached {
         _registration: Registration,
+        access: Access,
     },
     Adopted,
 }
@@ -89,10 +99,11 @@ impl CudaBuffer {
     ///
     /// The memory stays mapped until the buffer has been dropped.
     pub(crate) unsafe fn attach(gpu: &Gpu, memory: HostMemory) -> Result<Self> {
-        let address = memory.address.as_ptr().expose_provenance() as CUdeviceptr;
+        let HostMemory { address, size, access, .. } = memory;
+        let address = address.as_ptr().expose_provenance() as CUdeviceptr;
         // SAFETY: the buffer owns the registration, so the memory outlives that too.
-        let _registration = unsafe { Registration::acquire(&gpu.context, address, memory.size) }?;
-        Self::new(gpu, address, memory.size, Kind::Mapped, Origin::Attached { _registration })
+        let _registration = unsafe { Registration::acquire(&gpu.context, address, size, access) }?;
+        Self::new(gpu, address, size, Kind::Mapped, Origin::Attached { _registration, access })
     }
 
     pub(crate) fn adopt(gpu: &Gpu, address: CUdeviceptr, size: usize, kind: Kind) -> Result<Self> {
@@ -105,7 +116,64 @@ impl CudaBuffer {
         unsafe { gpu.context.enter()?.cuMemAddressReserve(&mut address, size, 0, 0, 0) }
             .check()
             .map_err(|error| error.context(format_args!("cannot reserve {size} addresses")))?;
-        Self::new(gpu, address, size, Kind::Device, Origin::Reserved)
+        Self::new(gpu, address, size, Kind::Device, Origin::Reserved(gpu.properties.allocation))
+    }
+
+    /// Allocates zeroed device memory that can be exported.
+    pub(crate) fn shareable(gpu: &Gpu, size: usize) -> Result<Self> {
+        let size = size.next_multiple_of(gpu.properties.info.granularity);
+        let properties =
+            AllocationProperties { handle_types: FILE_DESCRIPTOR, ..gpu.properties.allocation };
+        let _current = gpu.context.enter()?;
+        let memory = PhysicalMemory::create(gpu.context.driver, size, &properties)?;
+        let mut buffer = Self::reserve(gpu, size)?;
+        // SAFETY: the range is new.
+        unsafe { buffer.map(&memory, 0..size, Access::Write) }?;
+        buffer.origin = Origin::Shareable(memory);
+        Stream::create(&gpu.context, Priority::High)?.submit(|stream| {
+            // SAFETY: the memory is mapped and nobody else's. If the wait fails, the stream's drop
+            // waits again before the buffer's.
+            unsafe {
+                stream.driver.cuMemsetD8Async(buffer.address, 0, size, stream.handle).check()?;
+                stream.driver.cuStreamSynchronize(stream.handle).check()
+            }
+        })?;
+        Ok(buffer)
+    }
+
+    /// The driver maps memory only whole, so it refuses any size but the true one.
+    #[cfg(unix)]
+    pub(crate) fn import(gpu: &Gpu, exported: hal::ExportedMemory<'_>) -> Result<Self> {
+        let hal::ExportedMemory { descriptor, size, access, .. } = exported;
+        let explain = |error: Error| match error.kind() {
+            hal::ErrorKind::OutOfMemory | hal::ErrorKind::DeviceLost => error,
+            _ => Error::invalid(format!("the descriptor is not {size} bytes of this GPU: {error}")),
+        };
+        if !size.is_multiple_of(gpu.properties.info.granularity) {
+            return Err(explain(Error::invalid("no allocation has that size")));
+        }
+        let _current = gpu.context.enter()?;
+        let memory = PhysicalMemory::import(gpu.context.driver, descriptor).map_err(explain)?;
+        let mut buffer = Self::reserve(gpu, size).map_err(explain)?;
+        // SAFETY: the range is new.
+        unsafe { buffer.map(&memory, 0..size, access) }.map_err(explain)?;
+        buffer.origin = Origin::Imported(access);
+        Ok(buffer)
+    }
+
+    /// # Safety
+    ///
+    /// `range` is an aligned and unmapped part of this reserved range, whose context is current.
+    unsafe fn map(
+        &self,
+        memory: &PhysicalMemory,
+        range: Range<usize>,
+        access: Access,
+    ) -> Result<()> {
+        let Context { mappings, device, .. } = &*self.context;
+        let part = (self.address + range.start as u64, range.len());
+        // SAFETY: the caller's terms.
+        unsafe { mappings.map(memory, *device, part, access) }
     }
 
     /// Takes ownership of the memory, so that it is freed if this call fails.
@@ -156,10 +224,10 @@ impl CudaBuffer {
         }
     }
 
-    /// The addresses of `range`, which must be part of a reserved range.
-    fn reserved_part(&self, range: Range<usize>) -> Result<(CUdeviceptr, usize)> {
-        match self.origin {
-            Origin::Reserved => Ok((self.address + range.start as u64, range.len())),
+    /// What is committed to it, if it is a reserved range.
+    fn reserved_for(&self) -> Result<&AllocationProperties> {
+        match &self.origin {
+            Origin::Reserved(properties) => Ok(properties),
             _ => Err(Error::unsupported("this buffer is not a reserved range")),
         }
     }
@@ -174,8 +242,15 @@ unsafe impl Buffer for CudaBuffer {
     fn flags(&self) -> BufferFlags {
         match self.origin {
             Origin::Adopted => BufferFlags::QUICK_FREE,
+            Origin::Attached { access: Access::Read, .. } => {
+                BufferFlags::STALLING_FREE | BufferFlags::READ_ONLY
+            }
             Origin::Allocated | Origin::Attached { .. } => BufferFlags::STALLING_FREE,
-            Origin::AllocatedForStreamFree | Origin::Reserved => BufferFlags::empty(),
+            Origin::Shareable(_) => BufferFlags::SHAREABLE | BufferFlags::ZEROED,
+            Origin::Imported(Access::Read) => BufferFlags::READ_ONLY,
+            Origin::AllocatedForStreamFree | Origin::Reserved(_) | Origin::Imported(_) => {
+                BufferFlags::empty()
+            }
         }
     }
 
@@ -215,13 +290,12 @@ unsafe impl Buffer for CudaBuffer {
     }
 
     unsafe fn commit(&self, range: Range<usize>) -> Result<()> {
-        let (address, size) = self.reserved_part(range)?;
-        let Context { mappings, device, .. } = &*self.context;
-        // SAFETY: the caller says that the part is aligned, within this range and uncommitted.
-        let mapped = self
-            .context
-            .enter()
-            .and_then(|driver| unsafe { mappings.map(&driver, *device, address, size) });
+        let (properties, size) = (self.reserved_for()?, range.len());
+        let mapped = self.context.enter().and_then(|_current| {
+            let memory = PhysicalMemory::create(self.context.driver, size, properties)?;
+            // SAFETY: the caller says that the part is aligned, within this range and uncommitted.
+            unsafe { self.map(&memory, range, Access::Write) }
+        });
         mapped.map_err(|error| {
             let attempt = format!("cannot commit {size} bytes of device memory");
             error.with_requested(size).context(attempt)
@@ -229,10 +303,19 @@ unsafe impl Buffer for CudaBuffer {
     }
 
     unsafe fn decommit(&self, range: Range<usize>) -> Result<()> {
-        let (address, size) = self.reserved_part(range)?;
-        let driver = self.context.enter()?;
+        self.reserved_for()?;
+        let (driver, address) = (self.context.enter()?, self.address + range.start as u64);
         // SAFETY: the caller says that the part is one whole mapping, and idle.
-        unsafe { self.context.mappings.unmap(&driver, address, size) }.check()
+        unsafe { self.context.mappings.unmap(&driver, address, range.len()) }.check()
+    }
+
+    #[cfg(unix)]
+    unsafe fn export(&self, _access: Access) -> Result<OwnedFd> {
+        let Origin::Shareable(memory) = &self.origin else {
+            return Err(Error::unsupported("this buffer is not shareable"));
+        };
+        let _current = self.context.enter()?;
+        memory.export()
     }
 }
 
@@ -242,13 +325,17 @@ impl Drop for CudaBuffer {
         match self.origin {
             // SAFETY: this buffer allocated the memory, and its work has ended.
             Origin::Allocated | Origin::AllocatedForStreamFree => unsafe { self.free() },
-            // SAFETY: this buffer reserved the range and made every mapping in it; all are idle.
-            Origin::Reserved => context.clean_up(|driver| unsafe {
-                for (address, size) in context.mappings.take_within(address, size) {
-                    context.mappings.unmap(driver, address, size).log();
-                }
-                driver.cuMemAddressFree(address, size)
-            }),
+            Origin::Reserved(_) | Origin::Shareable(_) | Origin::Imported(_) => {
+                // SAFETY: this buffer reserved the range and made every mapping in it; all are idle.
+                context.clean_up(|driver| unsafe {
+                    for (address, size) in context.mappings.take_within(address, size) {
+                        context.mappings.unmap(driver, address, size).log();
+                    }
+                    // A shareable buffer's handle goes while the context is current.
+                    self.origin = Origin::Adopted;
+                    driver.cuMemAddressFree(address, size)
+                })
+            }
             Origin::Attached { .. } | Origin::Adopted => {}
         }
     }

@@ -69,6 +69,10 @@ unsafe impl Allocator for CudaDevice {
 
     fn allocate(&self, request: Request) -> Result<Box<dyn Buffer>> {
         self.require_kind(request.kind)?;
+        if request.shareable {
+            self.require(Capabilities::EXPORT_MEMORY, "cannot export memory")?;
+            return Ok(Box::new(CudaBuffer::shareable(&self.0, request.size)?));
+        }
         if request.kind == Kind::Managed {
             self.check_managed_size(request.size)?;
         }
@@ -135,6 +139,12 @@ unsafe impl Allocator for CudaDevice {
             }
             _ => Err(Error::invalid("CUDA memory is adopted by its address, which is never null")),
         }
+    }
+
+    #[cfg(unix)]
+    fn import(&self, memory: hal::ExportedMemory<'_>) -> Result<Box<dyn Buffer>> {
+        self.require(Capabilities::IMPORT_MEMORY, "cannot import memory")?;
+        Ok(Box::new(CudaBuffer::import(&self.0, memory)?))
     }
 
     unsafe fn adopt_queue(&self, queue: *mut c_void) -> Result<Box<dyn Memcpy>> {

@@ -9,13 +9,13 @@ use std::sync::OnceLock;
 
 use cudarc::driver::sys::{
     CUDA_MEMCPY2D, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUfunction,
-    CUmem_advise, CUmemAccessDesc, CUmemAllocationGranularity_flags, CUmemAllocationProp,
-    CUmemGenericAllocationHandle, CUmodule, CUstream,
+    CUmem_advise, CUmemAccessDesc, CUmemAllocationGranularity_flags, CUmemGenericAllocationHandle,
+    CUmodule, CUstream,
 };
 use hal::{Error, ErrorKind, Result};
 use libloading::Library;
 
-use crate::abi::MemcpyAttributes;
+use crate::abi::{AllocationProperties, MemcpyAttributes};
 
 const LIBRARY_VARIABLE: &str = "MEMHAL_CUDA_LIBRARY";
 const LIBRARY_NAMES: &[&str] =
@@ -147,6 +147,8 @@ entry_points! {
     required cuDeviceGetName(name: *mut c_char, capacity: c_int, device: CUdevice);
     required cuDeviceGetAttribute(value: *mut c_int, which: CUdevice_attribute, device: CUdevice);
     required cuDeviceTotalMem = "cuDeviceTotalMem_v2" (bytes: *mut usize, device: CUdevice);
+    // The second form tells the instances of a partitioned GPU apart.
+    optional cuDeviceGetUuid = "cuDeviceGetUuid_v2" | "cuDeviceGetUuid" (uuid: *mut [u8; 16], device: CUdevice);
     optional cuDeviceGetPCIBusId(id: *mut c_char, capacity: c_int, device: CUdevice);
     optional cuDeviceCanAccessPeer(can: *mut c_int, device: CUdevice, peer: CUdevice);
 
@@ -174,17 +176,21 @@ entry_points! {
     optional cuMemPrefetchAsync(address: CUdeviceptr, size: usize, to: CUdevice, stream: CUstream);
 
     optional cuMemGetAllocationGranularity(
-        bytes: *mut usize, of: *const CUmemAllocationProp, which: CUmemAllocationGranularity_flags);
+        bytes: *mut usize, of: *const AllocationProperties, which: CUmemAllocationGranularity_flags);
     optional cuMemAddressReserve(
         address: *mut CUdeviceptr, size: usize, alignment: usize, hint: CUdeviceptr, flags: u64);
     optional cuMemAddressFree(address: CUdeviceptr, size: usize);
     optional cuMemCreate(
-        memory: *mut CUmemGenericAllocationHandle, size: usize, of: *const CUmemAllocationProp, flags: u64);
+        memory: *mut CUmemGenericAllocationHandle, size: usize, of: *const AllocationProperties, flags: u64);
     optional cuMemRelease(memory: CUmemGenericAllocationHandle);
     optional cuMemMap(
         address: CUdeviceptr, size: usize, offset: usize, memory: CUmemGenericAllocationHandle, flags: u64);
     optional cuMemUnmap(address: CUdeviceptr, size: usize);
     optional cuMemSetAccess(address: CUdeviceptr, size: usize, who: *const CUmemAccessDesc, count: usize);
+    optional cuMemExportToShareableHandle(
+        handle: *mut c_int, memory: CUmemGenericAllocationHandle, handle_type: c_uint, flags: u64);
+    optional cuMemImportFromShareableHandle(
+        memory: *mut CUmemGenericAllocationHandle, handle: *mut c_void, handle_type: c_uint);
 
     required cuStreamCreate(stream: *mut CUstream, flags: c_uint);
     optional cuStreamCreateWithPriority(stream: *mut CUstream, flags: c_uint, priority: c_int);

@@ -6,6 +6,7 @@ use cudarc::driver::sys::CUdevice;
 use cudarc::driver::sys::CUdevice_attribute_enum::*;
 use hal::{Capabilities, DeviceClass, DeviceInfo, Result};
 
+use crate::abi::AllocationProperties;
 use crate::driver::{Driver, Status, code};
 use crate::mappings;
 
@@ -16,6 +17,8 @@ const FIRST_COHERENT_TEGRA: (c_int, c_int) = (7, 2);
 pub(crate) struct Properties {
     pub(crate) device: CUdevice,
     pub(crate) info: DeviceInfo,
+    /// What is mapped into reserved ranges.
+    pub(crate) allocation: AllocationProperties,
     /// The largest pitch of the driver's 2D copies.
     pub(crate) max_pitch: usize,
     /// Whether device memory can be freed in a stream's order, which waits for no other stream.
@@ -56,9 +59,22 @@ impl Properties {
         // Without concurrent access, the CPU faults on any managed page while any kernel runs.
         let managed = has(CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS)?
             && driver.cuMemAllocManaged.is_some();
+        // Without this, a network card cannot register the pool's memory.
+        let mut allocation = mappings::allocation_properties(device);
+        allocation.gpu_direct_rdma_capable =
+            has(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)?.into();
         let granularity = has(CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)?
-            .then(|| mappings::granularity(driver, device))
+            .then(|| mappings::granularity(driver, &allocation))
             .flatten();
+        let mut uuid = [0; 16];
+        // SAFETY: it writes 16 bytes.
+        let has_uuid = unsafe { driver.cuDeviceGetUuid(&mut uuid, device) }.check().is_ok();
+        let shares = cfg!(unix)
+            && has_uuid
+            && granularity.is_some()
+            && has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)?;
+        let registers_read_only =
+            registers && has(CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED)?;
 
         let class = if integrated { DeviceClass::Integrated } else { DeviceClass::Discrete };
         let mut info = DeviceInfo::new(format!("cuda:{ordinal}"), name, class);
@@ -67,6 +83,7 @@ impl Properties {
         info.alignment = 256;
         info.granularity = granularity.unwrap_or(1);
         info.numa_node = numa_node(driver, device);
+        info.uuid = has_uuid.then_some(uuid);
         info.capabilities = Capabilities::POINTERS
             | Capabilities::WRITE_COMBINING
             | Capabilities::FOREIGN_MEMORY
@@ -76,6 +93,8 @@ impl Properties {
             (Capabilities::MAPPED, mapped),
             (Capabilities::MANAGED, managed),
             (Capabilities::ATTACH_HOST, registers),
+            (Capabilities::ATTACH_READ_ONLY, registers_read_only),
+            (Capabilities::EXPORT_MEMORY | Capabilities::IMPORT_MEMORY, shares),
             (Capabilities::PIN_BY_ATTACHING, registers && !integrated),
             (Capabilities::VIRTUAL_MEMORY, granularity.is_some()),
             (Capabilities::SHARES_HOST_MEMORY, integrated),
@@ -87,7 +106,7 @@ impl Properties {
         let max_pitch = usize::try_from(attribute(CU_DEVICE_ATTRIBUTE_MAX_PITCH)?).unwrap_or(0);
         let frees_in_stream_order =
             driver.cuMemFreeAsync.is_some() && has(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)?;
-        Ok(Self { device, info, max_pitch, frees_in_stream_order })
+        Ok(Self { device, info, allocation, max_pitch, frees_in_stream_order })
     }
 }
 

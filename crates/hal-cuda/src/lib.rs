@@ -30,6 +30,7 @@ mod kernel;
 mod mappings;
 mod memcpy;
 mod meminfo;
+mod physical;
 mod registration;
 mod route;
 mod stream;

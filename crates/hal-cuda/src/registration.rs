@@ -7,8 +7,11 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
 
-use cudarc::driver::sys::{CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_PORTABLE, CUdeviceptr};
-use hal::{ErrorKind, Result};
+use cudarc::driver::sys::{
+    CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_PORTABLE, CU_MEMHOSTREGISTER_READ_ONLY,
+    CUdeviceptr,
+};
+use hal::{Access, ErrorKind, Result};
 
 use crate::abi::host_pointer;
 use crate::context::Context;
@@ -62,13 +65,14 @@ impl Registration {
         context: &Arc<Context>,
         address: u64,
         size: usize,
+        access: Access,
     ) -> Result<Self> {
         let range = HostRange::get(address, size);
         match &mut *lock(&range.registered) {
             Some(registered) => registered.references += 1,
             unregistered => {
                 // SAFETY: the caller keeps it mapped, as does each later user.
-                unsafe { register(context, address, size) }.map_err(|error| {
+                unsafe { register(context, address, size, access) }.map_err(|error| {
                     error.context(format_args!("cannot register {size} bytes at {address:#x}"))
                 })?;
                 *unregistered = Some(Registered { context: Arc::clone(context), references: 1 });
@@ -99,8 +103,14 @@ impl Drop for Registration {
 /// # Safety
 ///
 /// The range stays mapped until it is unregistered.
-unsafe fn register(context: &Context, address: CUdeviceptr, size: usize) -> Result<()> {
-    let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
+unsafe fn register(
+    context: &Context,
+    address: CUdeviceptr,
+    size: usize,
+    access: Access,
+) -> Result<()> {
+    let read_only = if access == Access::Read { CU_MEMHOSTREGISTER_READ_ONLY } else { 0 };
+    let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP | read_only;
     // SAFETY: the caller's terms.
     let status = unsafe { context.enter()?.cuMemHostRegister(host_pointer(address), size, flags) };
     if status.code == code::ALREADY_REGISTERED {

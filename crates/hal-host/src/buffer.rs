@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::ptr::NonNull;
 
-use hal::{Advice, Buffer, BufferFlags, Error, Kind, Native, Result};
+use hal::{Access, Advice, Buffer, BufferFlags, Error, Kind, Native, Result};
 use hal_pages::Pages;
 
 use crate::heap::HeapBlock;
@@ -27,6 +27,7 @@ enum Storage {
     Borrowed {
         address: usize,
         size: usize,
+        access: Access,
     },
 }
 
@@ -43,13 +44,21 @@ impl HostBuffer {
     /// # Safety
     ///
     /// The `size` bytes at `address` outlive the buffer, and their provenance is exposed.
-    pub(crate) unsafe fn borrow(address: usize, size: usize, kind: Kind) -> Self {
-        Self { storage: Storage::Borrowed { address, size }, kind }
+    pub(crate) unsafe fn borrow(address: usize, size: usize, kind: Kind, access: Access) -> Self {
+        Self { storage: Storage::Borrowed { address, size, access }, kind }
     }
 
     pub(crate) fn is_managed(&self) -> bool {
         self.kind == Kind::Managed
     }
+}
+
+/// The host's kernels are plain functions, so they take the CPU's address.
+pub(crate) fn kernel_address(buffer: &impl Buffer, kind: Kind) -> Option<Native> {
+    if kind == Kind::Host {
+        return None;
+    }
+    Some(Native::Address(buffer.host_address()?.as_ptr().expose_provenance() as u64))
 }
 
 // SAFETY: the storage is owned, or promised to outlive this value, and never changes.
@@ -65,6 +74,9 @@ unsafe impl Buffer for HostBuffer {
     fn flags(&self) -> BufferFlags {
         match self.storage {
             Storage::Pages(_) => BufferFlags::QUICK_FREE | BufferFlags::ZEROED,
+            Storage::Borrowed { access: Access::Read, .. } => {
+                BufferFlags::QUICK_FREE | BufferFlags::READ_ONLY
+            }
             _ => BufferFlags::QUICK_FREE,
         }
     }
@@ -80,11 +92,7 @@ unsafe impl Buffer for HostBuffer {
     }
 
     fn native(&self) -> Option<Native> {
-        if self.kind == Kind::Host {
-            return None;
-        }
-        // The host's kernels are plain functions, so they take the CPU's address.
-        Some(Native::Address(self.host_address()?.as_ptr().expose_provenance() as u64))
+        kernel_address(self, self.kind)
     }
 
     unsafe fn advise(&self, _range: Range<usize>, _advice: Advice) -> Result<()> {

@@ -1,13 +1,15 @@
 //! The host as a device.
 
 use hal::{
-    Allocator, Buffer, Capabilities, DeviceClass, DeviceInfo, Error, HostMemory, Kind, Memcpy,
-    Native, Place, Request, Result, Support,
+    Access, Allocator, Buffer, Capabilities, DeviceClass, DeviceInfo, Error, HostMemory, Kind,
+    Memcpy, Native, Place, Request, Result, Support,
 };
 use hal_pages::{Pages, ReservedRange};
 
 use crate::buffer::{ALIGNMENT, HostBuffer};
 use crate::memcpy::{Queue, cpu_address};
+#[cfg(any(target_os = "linux", target_os = "android"))]
+use crate::shared::SharedBuffer;
 
 /// Describes the host device and its capabilities, without opening it.
 pub fn info() -> DeviceInfo {
@@ -18,12 +20,15 @@ pub fn info() -> DeviceInfo {
         | Capabilities::MANAGED
         | Capabilities::WRITE_COMBINING
         | Capabilities::ATTACH_HOST
+        | Capabilities::ATTACH_READ_ONLY
         | Capabilities::POINTERS
         | Capabilities::FOREIGN_MEMORY
         | Capabilities::SHARES_HOST_MEMORY
         | Capabilities::TIMED_EVENTS
         | Capabilities::HOST_FUNCTIONS;
     info.capabilities.set(Capabilities::VIRTUAL_MEMORY, ReservedRange::IS_SUPPORTED);
+    let can_share = cfg!(any(target_os = "linux", target_os = "android"));
+    info.capabilities.set(Capabilities::EXPORT_MEMORY | Capabilities::IMPORT_MEMORY, can_share);
     info.total_memory = hal_pages::total_memory();
     info.max_allocation = hal_pages::max_allocation();
     info.alignment = ALIGNMENT;
@@ -56,6 +61,8 @@ unsafe impl Allocator for Host {
 
     fn allocate(&self, request: Request) -> Result<Box<dyn Buffer>> {
         Ok(match request.kind {
+            #[cfg(any(target_os = "linux", target_os = "android"))]
+            kind if request.shareable => Box::new(SharedBuffer::allocate(request.size, kind)?),
             // Attaching, locking and protecting act on whole pages, so this memory shares no page.
             Kind::Host => Box::new(Pages::with_size(request.size)?),
             kind => Box::new(HostBuffer::allocate(request.size, kind)?),
@@ -92,7 +99,9 @@ unsafe impl Allocator for Host {
         }
         let address = memory.address.as_ptr().expose_provenance();
         // SAFETY: the caller keeps the memory mapped until the buffer is dropped.
-        Ok(Box::new(unsafe { HostBuffer::borrow(address, memory.size, Kind::Mapped) }))
+        Ok(Box::new(unsafe {
+            HostBuffer::borrow(address, memory.size, Kind::Mapped, memory.access)
+        }))
     }
 
     unsafe fn adopt(&self, memory: Native, size: usize, kind: Kind) -> Result<Box<dyn Buffer>> {
@@ -104,7 +113,12 @@ unsafe impl Allocator for Host {
             return Err(Error::invalid(format!("{memory:?} is not an address in host memory")));
         }
         // SAFETY: the caller promises that the memory outlives the buffer.
-        Ok(Box::new(unsafe { HostBuffer::borrow(address, size, kind) }))
+        Ok(Box::new(unsafe { HostBuffer::borrow(address, size, kind, Access::Write) }))
+    }
+
+    #[cfg(any(target_os = "linux", target_os = "android"))]
+    fn import(&self, memory: hal::ExportedMemory<'_>) -> Result<Box<dyn Buffer>> {
+        Ok(Box::new(SharedBuffer::import(memory)?))
     }
 
     fn reserve(&self, size: usize) -> Result<Box<dyn Buffer>> {

@@ -12,6 +12,8 @@ mod event;
 mod heap;
 mod job;
 mod memcpy;
+#[cfg(any(target_os = "linux", target_os = "android"))]
+mod shared;
 
 pub use device::{info, open};
 pub use hal_pages::{Node, PageType, Protection, Residency, huge_page_sizes, nodes, page_size};

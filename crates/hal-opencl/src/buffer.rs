@@ -3,12 +3,14 @@
 use std::alloc::{self, Layout};
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use hal::{Access, Buffer, BufferFlags, Error, ErrorKind, HostMemory, Native, Result};
 use opencl3::memory as cl;
 use opencl3::types::cl_mem;
 
 use crate::context::Context;
+use crate::external::HandleType;
 use crate::import::Import;
 use crate::memory::MemObject;
 
@@ -31,6 +33,12 @@ enum Storage {
         _block: HostBlock,
     },
     Import(Import),
+    /// Memory that the driver took by its descriptor.
+    #[cfg_attr(not(unix), allow(dead_code))]
+    External {
+        handle_type: HandleType,
+        is_acquired: AtomicBool,
+    },
 }
 
 pub(crate) struct DeviceBuffer {
@@ -105,6 +113,35 @@ impl DeviceBuffer {
         })
     }
 
+    /// Imports a descriptor by Khronos's extension, which the device has.
+    #[cfg(unix)]
+    pub(crate) fn external(
+        context: &Arc<Context>,
+        (handle_type, descriptor): (HandleType, std::os::fd::BorrowedFd<'_>),
+        size: usize,
+        access: Access,
+    ) -> Result<Self> {
+        let mut flags = BufferFlags::INDIVISIBLE | BufferFlags::DEVICE_BRACKETED;
+        flags.set(BufferFlags::READ_ONLY, access == Access::Read);
+        // Only a dma-buf's descriptor can itself forbid writing.
+        let cl_flags = match (handle_type, access) {
+            (HandleType::DmaBuf, Access::Read) => cl::CL_MEM_READ_ONLY,
+            _ => cl::CL_MEM_READ_WRITE,
+        };
+        let handle = crate::external::ExternalMemory::import(
+            &context.handle,
+            (handle_type, descriptor),
+            size,
+            cl_flags,
+        )?;
+        Ok(Self {
+            memory: MemObject::new(context, handle, size),
+            storage: Storage::External { handle_type, is_acquired: AtomicBool::new(false) },
+            flags,
+            restrictions: Restrictions::default(),
+        })
+    }
+
     /// Returns `buffer` as this type, if it is such a buffer of `context`.
     pub(crate) fn of<'a>(context: &Context, buffer: &'a dyn Buffer) -> Option<&'a Self> {
         buffer.downcast_ref::<Self>().filter(|buffer| buffer.memory.belongs_to(context))
@@ -120,7 +157,19 @@ impl DeviceBuffer {
 
     /// Returns true if this crate imported it, so that the CPU reaches it too.
     pub(crate) fn is_attachment(&self) -> bool {
-        matches!(self.storage, Storage::Import(_))
+        matches!(
+            self.storage,
+            Storage::Import(_) | Storage::External { handle_type: HandleType::DmaBuf, .. }
+        )
+    }
+}
+
+impl Drop for DeviceBuffer {
+    fn drop(&mut self) {
+        // SAFETY: the work on a buffer has ended when it is dropped.
+        if let Err(error) = unsafe { self.end_device_access() } {
+            tracing::debug!(%error, "external memory was not released");
+        }
     }
 }
 
@@ -137,7 +186,7 @@ unsafe impl Buffer for DeviceBuffer {
     fn host_address(&self) -> Option<NonNull<u8>> {
         match &self.storage {
             Storage::Import(import) => import.host_address(),
-            Storage::Driver | Storage::Host { .. } => None,
+            Storage::Driver | Storage::Host { .. } | Storage::External { .. } => None,
         }
     }
 
@@ -157,6 +206,26 @@ unsafe impl Buffer for DeviceBuffer {
 
     unsafe fn end_cpu_access(&self, _access: Access) -> Result<()> {
         self.memory.unmap()
+    }
+
+    unsafe fn begin_device_access(&self) -> Result<()> {
+        let Storage::External { is_acquired, .. } = &self.storage else { return Ok(()) };
+        let Context { adapter, internal_queue, .. } = self.memory.context();
+        // SAFETY: it is an import of this context, and the caller says that it is not acquired.
+        unsafe { adapter.external_memory.acquire(internal_queue, self.raw()) }?;
+        is_acquired.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    unsafe fn end_device_access(&self) -> Result<()> {
+        let Storage::External { is_acquired, .. } = &self.storage else { return Ok(()) };
+        let Context { adapter, internal_queue, .. } = self.memory.context();
+        if is_acquired.load(Ordering::Relaxed) {
+            // SAFETY: it is an acquired import of this context, and the caller says that it is idle.
+            unsafe { adapter.external_memory.release(internal_queue, self.raw()) }?;
+            is_acquired.store(false, Ordering::Relaxed);
+        }
+        Ok(())
     }
 }
 

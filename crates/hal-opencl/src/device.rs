@@ -1,8 +1,12 @@
 //! An OpenCL device as an `Allocator`.
 
 use std::ffi::c_void;
+#[cfg(unix)]
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
+#[cfg(unix)]
+use hal::Capabilities;
 use hal::{
     Allocator, Buffer, DeviceInfo, Error, HostMemory, Kind, Memcpy, Native, Place, Request, Result,
     Support,
@@ -12,6 +16,8 @@ use crate::adopt::adopt;
 use crate::buffer::DeviceBuffer;
 use crate::context::Context;
 use crate::copy::CopyPlan;
+#[cfg(unix)]
+use crate::external::HandleType;
 use crate::memcpy::Queue;
 use crate::pinned::PinnedBuffer;
 
@@ -61,8 +67,40 @@ unsafe impl Allocator for Device {
     }
 
     unsafe fn attach(&self, memory: HostMemory) -> Result<Box<dyn Buffer>> {
+        // Arm's import comes first, since it needs no hand-over at each use.
+        #[cfg(unix)]
+        if let Some(descriptor) = memory.dma_buf
+            && let adapter = &self.context.adapter
+            && adapter.external_memory.capabilities.contains(Capabilities::ATTACH_DMA_BUF)
+            && !adapter
+                .importer
+                .as_ref()
+                .is_ok_and(|arm| arm.capabilities.contains(Capabilities::ATTACH_DMA_BUF))
+        {
+            // SAFETY: the caller keeps the descriptor open.
+            let source = (HandleType::DmaBuf, unsafe { BorrowedFd::borrow_raw(descriptor) });
+            return DeviceBuffer::external(&self.context, source, memory.size, memory.access)
+                .map(boxed);
+        }
         // SAFETY: the terms are the caller's.
         unsafe { DeviceBuffer::import(&self.context, memory) }.map(boxed)
+    }
+
+    #[cfg(unix)]
+    fn import(&self, memory: hal::ExportedMemory<'_>) -> Result<Box<dyn Buffer>> {
+        let hal::ExportedMemory { descriptor, size, access, .. } = memory;
+        if !self.info().has(Capabilities::IMPORT_MEMORY) {
+            return Err(Error::unsupported("its driver lacks cl_khr_external_memory_opaque_fd"));
+        }
+        let source = (HandleType::Opaque, descriptor);
+        DeviceBuffer::external(&self.context, source, size, access).map(boxed).map_err(|error| {
+            match error.kind() {
+                hal::ErrorKind::DeviceLost | hal::ErrorKind::Io => error,
+                _ => Error::invalid(format!(
+                    "the descriptor is not {size} bytes of this GPU: {error}"
+                )),
+            }
+        })
     }
 
     unsafe fn adopt(&self, memory: Native, size: usize, kind: Kind) -> Result<Box<dyn Buffer>> {

@@ -11,6 +11,7 @@ use opencl3::platform::platform::{CL_PLATFORM_NAME, CL_PLATFORM_VERSION};
 use opencl3::types::{cl_context, cl_device_id, cl_int, cl_mem, cl_platform_id};
 
 use crate::driver::{Driver, call, query};
+use crate::external::ExternalMemory;
 use crate::import::Importer;
 use crate::library::{self, LIBRARY_VARIABLE};
 
@@ -27,6 +28,7 @@ pub(crate) struct Adapter {
     pub(crate) info: DeviceInfo,
     /// Its zero-copy import, or why it has none.
     pub(crate) importer: Result<Importer>,
+    pub(crate) external_memory: ExternalMemory,
     pub(crate) create_buffer_nv: Option<CreateBufferNv>,
 }
 
@@ -191,6 +193,12 @@ impl Adapter {
         let extensions: Vec<&str> = extensions.split_whitespace().collect();
         // SAFETY: the device is the caller's, and names this platform.
         let importer = unsafe { Importer::find(driver, platform, device, &extensions) };
+        // SAFETY: as above.
+        let external_memory = unsafe { ExternalMemory::find(driver, platform, &extensions) };
+        if extensions.contains(&"cl_khr_device_uuid") {
+            let uuid = info!(Vec<u8>, clGetDeviceInfo(device, cl3::ext::CL_DEVICE_UUID_KHR));
+            info.uuid = uuid.ok().and_then(|uuid| uuid.try_into().ok());
+        }
         let mut create_buffer_nv = None;
         if extensions.contains(&"cl_nv_create_buffer") {
             // SAFETY: the device names this platform, and the extension gives its function this type.
@@ -203,6 +211,7 @@ impl Adapter {
         info.capabilities = Capabilities::MAPPED
             | Capabilities::FOREIGN_MEMORY
             | Capabilities::FOREIGN_STREAMS
+            | external_memory.capabilities
             | importer.as_ref().map_or(Capabilities::empty(), |importer| importer.capabilities);
         info.capabilities.set(Capabilities::SHARES_HOST_MEMORY, unified);
         // A driver without a timer, such as an early rusticl, answers with made-up times.
@@ -212,7 +221,7 @@ impl Adapter {
         // Oclgrind changes tables that all its objects share, with no lock.
         let thread_safe = !platform_version.contains("Oclgrind");
         let driver = if thread_safe { driver } else { driver.serialized() };
-        Ok(Self { driver, platform, device, info, importer, create_buffer_nv })
+        Ok(Self { driver, platform, device, info, importer, external_memory, create_buffer_nv })
     }
 }
 

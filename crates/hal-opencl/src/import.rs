@@ -1,13 +1,13 @@
 //! Zero-copy import of host memory and dma-bufs, by Arm's `cl_arm_import_memory`.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
 use cl3::ext::{CL_IMPORT_TYPE_ARM, CL_IMPORT_TYPE_DMA_BUF_ARM, CL_IMPORT_TYPE_HOST_ARM};
-use hal::{BufferFlags, Capabilities, Error, ErrorKind, HostMemory, Result};
+use hal::{Access, BufferFlags, Capabilities, Error, ErrorKind, HostMemory, Result};
 use opencl3::device::{CL_DEVICE_EXTENSIONS_WITH_VERSION, CL_DEVICE_GLOBAL_MEM_CACHELINE_SIZE};
 use opencl3::error_codes::error_text;
 use opencl3::memory::{CL_MEM_READ_ONLY, CL_MEM_READ_WRITE};
@@ -49,7 +49,8 @@ fn capabilities(extensions: &[&str]) -> Capabilities {
         extensions.iter().filter(|name| name.starts_with(EXTENSION)).eq([&EXTENSION]);
     let offers = |extension| names_no_type || extensions.contains(&extension);
     let mut capabilities = Capabilities::empty();
-    capabilities.set(Capabilities::ATTACH_HOST, offers(HOST_EXTENSION));
+    capabilities
+        .set(Capabilities::ATTACH_HOST | Capabilities::ATTACH_READ_ONLY, offers(HOST_EXTENSION));
     capabilities.set(Capabilities::ATTACH_DMA_BUF, offers(DMA_BUF_EXTENSION));
     capabilities
 }
@@ -137,14 +138,11 @@ impl Importer {
         memory: HostMemory,
     ) -> Result<(Handle<ClMem>, Import)> {
         let mut flags = BufferFlags::INDIVISIBLE;
+        flags.set(BufferFlags::READ_ONLY, memory.access == Access::Read);
         let mut host_address = ptr::null_mut();
         let mut descriptor = memory.dma_buf;
         let (import_type, source) = match &mut descriptor {
-            Some(descriptor) => {
-                // SAFETY: the caller keeps the descriptor open.
-                flags.set(BufferFlags::READ_ONLY, unsafe { is_read_only(*descriptor) });
-                (CL_IMPORT_TYPE_DMA_BUF_ARM, ptr::from_mut(descriptor).cast())
-            }
+            Some(descriptor) => (CL_IMPORT_TYPE_DMA_BUF_ARM, ptr::from_mut(descriptor).cast()),
             None => {
                 // Arm promises nothing for host memory that a device outside the CPU's and the
                 // GPU's coherence domain writes.
@@ -172,22 +170,6 @@ impl Importer {
         let destroyed = DestroySignal::register(&handle)?;
         Ok((handle, Import { flags, address: AtomicPtr::new(host_address), destroyed }))
     }
-}
-
-/// # Safety
-///
-/// `descriptor` is open.
-#[cfg(unix)]
-unsafe fn is_read_only(descriptor: c_int) -> bool {
-    use rustix::fs::{OFlags, fcntl_getfl};
-    // SAFETY: the terms are the caller's.
-    let descriptor = unsafe { std::os::fd::BorrowedFd::borrow_raw(descriptor) };
-    fcntl_getfl(descriptor).is_ok_and(|mode| mode & OFlags::RWMODE == OFlags::RDONLY)
-}
-
-#[cfg(not(unix))]
-unsafe fn is_read_only(_descriptor: c_int) -> bool {
-    false
 }
 
 /// Mali's kernel driver calls every refusal "out of memory", so the status says little.
@@ -275,7 +257,9 @@ mod tests {
 
     #[test]
     fn the_bare_name_offers_both_types_only_if_no_type_is_named() {
-        let both = Capabilities::ATTACH_HOST | Capabilities::ATTACH_DMA_BUF;
+        let both = Capabilities::ATTACH_HOST
+            | Capabilities::ATTACH_READ_ONLY
+            | Capabilities::ATTACH_DMA_BUF;
         assert_eq!(capabilities(&["cl_khr_icd", EXTENSION]), both);
         assert_eq!(capabilities(&[EXTENSION, DMA_BUF_EXTENSION]), Capabilities::ATTACH_DMA_BUF);
         assert!(

@@ -5,7 +5,8 @@
 //! | [`Kind::Device`](hal::Kind::Device) | A plain buffer |
 //! | [`Kind::Pinned`](hal::Kind::Pinned) | A `CL_MEM_ALLOC_HOST_PTR` buffer that stays mapped, and is the host end of reads and writes |
 //! | [`Kind::Mapped`](hal::Kind::Mapped) | A `CL_MEM_ALLOC_HOST_PTR` buffer, mapped only while the CPU has it |
-//! | [`attach`](hal::Allocator::attach) | `clImportMemoryARM`, of host memory or a dma-buf |
+//! | [`attach`](hal::Allocator::attach) | `clImportMemoryARM`, of host memory or a dma-buf; or else `cl_khr_external_memory_dma_buf` |
+//! | `import` | `cl_khr_external_memory_opaque_fd` |
 //! | A queue | An in-order command queue |
 //!
 //! The driver is loaded on first use: from the path in `MEMHAL_OPENCL_LIBRARY` if that is set, and
@@ -27,6 +28,7 @@ mod device;
 mod discovery;
 mod driver;
 mod event;
+mod external;
 mod handle;
 mod import;
 mod kernels;

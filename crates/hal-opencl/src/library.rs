@@ -90,6 +90,7 @@ macro_rules! functions {
 functions! {
     clBuildProgram: clBuildProgram_t,
     clCreateBuffer: clCreateBuffer_t,
+    clCreateBufferWithProperties: clCreateBufferWithProperties_t,
     clCreateCommandQueue: clCreateCommandQueue_t,
     clCreateContext: clCreateContext_t,
     clCreateKernel: clCreateKernel_t,

@@ -80,6 +80,10 @@ impl MemObject {
         self.size
     }
 
+    pub(crate) fn context(&self) -> &Context {
+        &self.context
+    }
+
     pub(crate) fn belongs_to(&self, context: &Context) -> bool {
         self.context.raw() == context.raw()
     }

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | Allocate pages on chosen NUMA nodes, and lock, protect or move them | [`Pages`], [`PageRequest`] |
 //! | Share memory with cameras and codecs | [`DmaBuf`] |
+//! | Share memory with other processes | `SharedPages` |
 //! | Reserve addresses, and commit memory later | [`ReservedRange`] |
 //! | Learn what the system has | [`nodes`], [`page_size`], [`huge_page_sizes`], [`total_memory`], [`available_memory`] |
 //! | Stay within a container's limits | [`check_room`], [`cgroup_limit`], [`address_limit`] |
@@ -29,6 +30,8 @@ mod topology;
 
 pub use dma_buf::DmaBuf;
 pub use limits::{address_limit, cgroup_limit, check_room, check_room_to_populate};
+#[cfg(any(target_os = "linux", target_os = "android"))]
+pub use os::SharedPages;
 pub use os::page_size;
 pub use page_type::{PageType, huge_page_sizes};
 pub use pages::{Pages, advise_huge};

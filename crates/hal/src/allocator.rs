@@ -2,9 +2,11 @@
 
 use std::any::Any;
 use std::ffi::{c_int, c_void};
+#[cfg(unix)]
+use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 
-use crate::{Buffer, DeviceInfo, Error, Kind, Memcpy, Native, Place, QueueOptions, Result};
+use crate::{Access, Buffer, DeviceInfo, Error, Kind, Memcpy, Native, Place, QueueOptions, Result};
 
 /// What to allocate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,12 +18,15 @@ pub struct Request {
     pub kind: Kind,
     /// Whether pinned or mapped memory is to be write-combined.
     pub write_combined: bool,
+    /// Whether device or host memory is to be [shareable](crate::BufferFlags::SHAREABLE). Only a device
+    /// with [`EXPORT_MEMORY`](crate::Capabilities::EXPORT_MEMORY) is asked for that.
+    pub shareable: bool,
 }
 
 impl Request {
     /// `size` bytes of `kind`, cached as usual.
     pub fn new(size: usize, kind: Kind) -> Self {
-        Self { size, kind, write_combined: false }
+        Self { size, kind, write_combined: false, shareable: false }
     }
 }
 
@@ -35,12 +40,38 @@ pub struct HostMemory {
     pub size: usize,
     /// The descriptor of the dma-buf that is mapped there, if one is. It stays its owner's.
     pub dma_buf: Option<c_int>,
+    /// The most that its pages allow. Apart from a dma-buf, memory that can only be read is given only
+    /// to a device with [`ATTACH_READ_ONLY`](crate::Capabilities::ATTACH_READ_ONLY).
+    pub access: Access,
 }
 
 impl HostMemory {
     /// `size` bytes of ordinary memory at `address`.
     pub fn new(address: NonNull<u8>, size: usize) -> Self {
-        Self { address, size, dma_buf: None }
+        Self { address, size, dma_buf: None, access: Access::Write }
+    }
+}
+
+/// Memory that a buffer has [exported](Buffer::export), perhaps in another process.
+#[cfg(unix)]
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct ExportedMemory<'a> {
+    /// It stays its owner's. It came from outside, so it may be any sort of file.
+    pub descriptor: BorrowedFd<'a>,
+    /// The size that the exporting buffer is said to have.
+    pub size: usize,
+    /// [`Kind::Device`], or for the host device [`Kind::Host`] too.
+    pub kind: Kind,
+    /// What it was exported for.
+    pub access: Access,
+}
+
+#[cfg(unix)]
+impl<'a> ExportedMemory<'a> {
+    /// The `size` bytes of `kind` behind `descriptor`.
+    pub fn new(descriptor: BorrowedFd<'a>, size: usize, kind: Kind, access: Access) -> Self {
+        Self { descriptor, size, kind, access }
     }
 }
 
@@ -141,7 +172,7 @@ pub unsafe trait Allocator: Any + Send + Sync {
     /// # Safety
     ///
     /// The memory stays mapped, and its descriptor open, until the buffer has been dropped. It is
-    /// readable, and writable unless it is a [read-only](crate::BufferFlags::READ_ONLY) dma-buf.
+    /// readable, and writable unless its [`access`](HostMemory::access) says otherwise.
     unsafe fn attach(&self, _memory: HostMemory) -> Result<Box<dyn Buffer>> {
         Err(Error::unsupported("this device cannot use host memory in place"))
     }
@@ -161,6 +192,21 @@ pub unsafe trait Allocator: Any + Send + Sync {
     /// They are memory of that kind in this device's context, and outlive the buffer.
     unsafe fn adopt(&self, _memory: Native, _size: usize, _kind: Kind) -> Result<Box<dyn Buffer>> {
         Err(Error::unsupported("this device cannot adopt foreign memory"))
+    }
+
+    /// Maps memory that was exported on a device with the same [UUID](DeviceInfo::uuid). The buffer keeps
+    /// it alive without the descriptor, and is [read-only](crate::BufferFlags::READ_ONLY) for [`Access::Read`].
+    ///
+    /// Required by [`IMPORT_MEMORY`](crate::Capabilities::IMPORT_MEMORY).
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the descriptor is not such memory, or has
+    /// another size. Memory that the CPU reaches is also refused if others could shrink it, or could write
+    /// it though it is only to be read.
+    #[cfg(unix)]
+    fn import(&self, _memory: ExportedMemory<'_>) -> Result<Box<dyn Buffer>> {
+        Err(Error::unsupported("this device cannot import memory"))
     }
 
     /// Wraps an in-order queue that another library made. Dropping it destroys nothing.

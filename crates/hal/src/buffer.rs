@@ -2,6 +2,8 @@
 
 use std::any::Any;
 use std::ops::Range;
+#[cfg(unix)]
+use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 
 use crate::{Error, Result};
@@ -32,6 +34,12 @@ bitflags::bitflags! {
         /// Dropping it waits for all work on the device, and holds up every other thread's calls to the
         /// driver meanwhile. memhal puts that off while the device is in use.
         const STALLING_FREE = 1 << 6;
+        /// It can be [exported](Buffer::export). It must be [`ZEROED`](Self::ZEROED) too, so that no earlier
+        /// owner's bytes leave the process.
+        const SHAREABLE = 1 << 7;
+        /// Its device uses it only between [`Buffer::begin_device_access`] and
+        /// [`Buffer::end_device_access`], and nothing else writes it meanwhile.
+        const DEVICE_BRACKETED = 1 << 8;
     }
 }
 
@@ -85,8 +93,8 @@ pub enum Advice {
 ///
 /// # Safety
 ///
-/// It stands for [`size`](Self::size) bytes that no other buffer reaches, save by attaching or
-/// adopting them. Its size, flags and addresses are true and never change.
+/// It stands for [`size`](Self::size) bytes that no other buffer reaches, save by attaching,
+/// adopting or importing them. Its size, flags and addresses are true and never change.
 pub unsafe trait Buffer: Any + Send + Sync {
     /// Its length in bytes: at least what was asked for.
     fn size(&self) -> usize;
@@ -132,6 +140,51 @@ pub unsafe trait Buffer: Any + Send + Sync {
     #[doc(alias = "unmap")]
     unsafe fn end_cpu_access(&self, _access: Access) -> Result<()> {
         Ok(())
+    }
+
+    /// Hands a [device-bracketed](BufferFlags::DEVICE_BRACKETED) buffer to its device. On return any
+    /// queue may use it. It waits for no other work.
+    ///
+    /// # Errors
+    ///
+    /// If the driver cannot take the buffer.
+    ///
+    /// # Safety
+    ///
+    /// The device does not have it already.
+    #[doc(alias = "acquire")]
+    unsafe fn begin_device_access(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Takes the buffer back from its device. On return others see what the device wrote.
+    ///
+    /// # Errors
+    ///
+    /// If the driver cannot give the buffer up. The device then still has it.
+    ///
+    /// # Safety
+    ///
+    /// The device has it, and its work on it has ended.
+    #[doc(alias = "release")]
+    unsafe fn end_device_access(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Returns a descriptor of a [shareable](BufferFlags::SHAREABLE) buffer, for
+    /// [`import`](crate::Allocator::import). It keeps the memory alive, and is closed on exec.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the buffer is not shareable. After any error the
+    /// buffer is as it was.
+    ///
+    /// # Safety
+    ///
+    /// No work, borrow or attachment uses the buffer. After an export for [`Access::Read`], it is only dropped.
+    #[cfg(unix)]
+    unsafe fn export(&self, _access: Access) -> Result<OwnedFd> {
+        Err(Error::unsupported("this buffer is not shareable"))
     }
 
     /// Returns true if no implicit fence that conflicts with `access` is pending. It never waits.

@@ -38,6 +38,12 @@ bitflags::bitflags! {
         const HOST_FUNCTIONS = 1 << 12;
         /// The CPU does not cache pinned or mapped memory, so reading it is slow.
         const UNCACHED_PINNED = 1 << 13;
+        /// It allocates device memory that other processes and APIs can import.
+        const EXPORT_MEMORY = 1 << 14;
+        /// It imports memory that was exported on a device with the same [UUID](DeviceInfo::uuid).
+        const IMPORT_MEMORY = 1 << 15;
+        /// Host memory that can only be read can be attached too.
+        const ATTACH_READ_ONLY = 1 << 16;
     }
 }
 
@@ -94,6 +100,8 @@ pub struct DeviceInfo {
     pub granularity: usize,
     /// The NUMA node nearest to it, if the system tells.
     pub numa_node: Option<u32>,
+    /// What names the hardware in every process and API, if the driver tells. The host has none.
+    pub uuid: Option<[u8; 16]>,
 }
 
 impl DeviceInfo {
@@ -112,6 +120,7 @@ impl DeviceInfo {
             copy_alignment: 1,
             granularity: 1,
             numa_node: None,
+            uuid: None,
         }
     }
 

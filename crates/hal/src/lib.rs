@@ -36,6 +36,8 @@ mod memcpy;
 mod queue_options;
 mod shape;
 
+#[cfg(unix)]
+pub use allocator::ExportedMemory;
 pub use allocator::{Allocator, HostMemory, Request, Support};
 pub use buffer::{Access, Advice, Buffer, BufferFlags, Location, Native};
 pub use error::{Error, ErrorKind, Result};

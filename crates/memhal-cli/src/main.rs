@@ -32,6 +32,10 @@ enum Command {
     Replay(replay::Args),
     /// Load a safetensors checkpoint onto a device, and show the rate
     Load(load::Args),
+    /// Be the second process of `memhal bench`
+    #[cfg(all(feature = "cuda", target_os = "linux"))]
+    #[command(hide = true)]
+    BenchPeer { device: String },
 }
 
 fn main() -> ExitCode {
@@ -42,6 +46,8 @@ fn main() -> ExitCode {
         Command::Stress(args) => stress::run(&args),
         Command::Replay(args) => replay::run(&args),
         Command::Load(args) => load::run(&args),
+        #[cfg(all(feature = "cuda", target_os = "linux"))]
+        Command::BenchPeer { device } => bench::cuda_sharing::serve(&device),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

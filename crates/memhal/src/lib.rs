@@ -26,6 +26,7 @@
 //! | Queue work, and wait for it or await it | [`Stream`], [`Event`] |
 //! | Grow memory in place, or free the card and come back | [`GrowableMem`], [`SleepSet`] |
 //! | Read and write files | [`Mem::read_file`], [`FileBatch`] |
+//! | Share memory with other processes and APIs | `share`, on Linux |
 //! | Run your own kernels | [`Stream::launch`] |
 //! | Order work yourself | [`Untracked`] |
 //! | Use NUMA nodes, huge pages, vectors and dma-bufs | [`host`] |
@@ -84,6 +85,8 @@ mod image;
 mod interop;
 #[cfg(feature = "opencl")]
 pub mod opencl;
+#[cfg(any(target_os = "linux", target_os = "android"))]
+pub mod share;
 
 #[doc(hidden)]
 pub use api::assume_cores;

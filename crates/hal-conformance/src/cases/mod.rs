@@ -37,6 +37,8 @@ mod pairs;
 mod parts;
 mod pool;
 mod raw;
+#[cfg(any(target_os = "linux", target_os = "android"))]
+mod sharing;
 mod uploads;
 mod zero_copy;
 mod zeroing;
@@ -63,6 +65,8 @@ const GROUPS: &[(&str, &[(&str, OneDevice)])] = &[
     ("uploads", uploads::CASES),
     ("async", asynchronous::CASES),
     ("files", files::CASES),
+    #[cfg(any(target_os = "linux", target_os = "android"))]
+    ("sharing", sharing::CASES),
     ("lifetime", lifetime::CASES),
     ("pool", pool::CASES),
     ("fixed_address", fixed_address::CASES),
@@ -76,7 +80,10 @@ pub(crate) fn of_one_device() -> impl Iterator<Item = (String, OneDevice)> {
 }
 
 pub(crate) fn of_two_devices() -> impl Iterator<Item = (String, TwoDevices)> {
-    named(("pairs", pairs::CASES))
+    let cases = named(("pairs", pairs::CASES));
+    #[cfg(any(target_os = "linux", target_os = "android"))]
+    let cases = cases.chain(named(("pairs", sharing::pairs::CASES)));
+    cases
 }
 
 /// The cases that may lose a device, and so come after all the others.

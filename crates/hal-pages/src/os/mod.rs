@@ -1,7 +1,9 @@
-//! The system calls. The `linux` and `portable` modules offer the same items.
+//! The system calls. The `linux` and `portable` modules offer the same private items.
 
 #[cfg(any(target_os = "linux", target_os = "android"))]
 mod linux;
+#[cfg(any(target_os = "linux", target_os = "android"))]
+pub use linux::SharedPages;
 #[cfg(any(target_os = "linux", target_os = "android"))]
 pub(crate) use linux::*;
 

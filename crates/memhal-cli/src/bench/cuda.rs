@@ -160,6 +160,8 @@ impl Baseline for Cudarc {
         let kernels = Kernels::load(self.stream.context())?;
         cuda_streams::rows(bench, device, &self.stream, &kernels)?;
         cuda_virtual::rows(bench, device, &self.stream, &kernels)?;
+        #[cfg(target_os = "linux")]
+        super::cuda_sharing::rows(bench, device)?;
         cuda_stalls::rows(bench, device, &self.stream, &kernels)
     }
 

@@ -12,6 +12,8 @@ mod cuda_kernels;
 mod cuda_pool;
 #[cfg(feature = "cuda")]
 mod cuda_shapes;
+#[cfg(all(feature = "cuda", target_os = "linux"))]
+pub(crate) mod cuda_sharing;
 #[cfg(feature = "cuda")]
 mod cuda_stalls;
 #[cfg(feature = "cuda")]

@@ -54,6 +54,16 @@ impl AllocOptions {
         self
     }
 
+    /// Asks for device or host memory that can be frozen and shared with other processes: see the `share`
+    /// module.
+    ///
+    /// It is [dedicated](Self::dedicated), and the call waits until the memory has been zeroed.
+    #[must_use]
+    pub const fn shareable(mut self) -> Self {
+        self.raw.shareable = true;
+        self.dedicated()
+    }
+
     /// Names the allocation in errors and in [`Device::live_allocations`].
     #[must_use]
     pub const fn label(mut self, label: &'static str) -> Self {
@@ -75,6 +85,7 @@ impl fmt::Debug for AllocOptions {
             .field("kind", &self.raw.kind)
             .field("write_combined", &self.raw.write_combined)
             .field("dedicated", &self.raw.dedicated)
+            .field("shareable", &self.raw.shareable)
             .field("label", &self.raw.label)
             .finish()
     }

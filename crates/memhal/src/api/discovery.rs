@@ -152,6 +152,17 @@ impl Device {
             .map_err(|error| error.context(format_args!("cannot open {name:?}")))
     }
 
+    /// Opens the first device that imports the memory of the hardware with this UUID.
+    #[cfg(any(target_os = "linux", target_os = "android"))]
+    pub(crate) fn importing_from(uuid: [u8; 16]) -> Result<Option<Self>> {
+        // One backend at a time, since loading a driver is slow.
+        let lists = DRIVERS.iter().map(|&(name, _)| (driver(name)?.1.devices)());
+        let imports = |info: &DeviceInfo| {
+            info.uuid == Some(uuid) && info.has(hal::Capabilities::IMPORT_MEMORY)
+        };
+        lists.flatten().flatten().find(imports).map(|info| Self::open(&info.id)).transpose()
+    }
+
     pub(crate) fn host() -> Result<Self> {
         open(HOST)
     }

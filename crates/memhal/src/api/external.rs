@@ -3,11 +3,11 @@
 use bytemuck::Pod;
 #[cfg(doc)]
 use hal::ErrorKind::*;
-use hal::{Access, Error, Result};
+use hal::{Error, Result};
 
 use super::Mem;
 use crate::driver::RawBuffer;
-use crate::storage::{Restriction, Sharing, Span};
+use crate::storage::{Restriction, Sharing};
 use crate::transfer;
 
 /// # Sharing with an outside device
@@ -18,7 +18,7 @@ impl<T: Pod> Mem<T> {
     ///
     /// The call waits for all work on the memory, and makes what the CPU wrote to a dma-buf visible.
     /// Until [`acquire_external`](Self::acquire_external), every use is an error; attachments stay. To
-    /// avoid the wait, poll [`is_ready`](Self::is_ready) for [`Access::Write`] first.
+    /// avoid the wait, poll [`is_ready`](Self::is_ready) for [`Access::Write`](hal::Access::Write) first.
     ///
     /// Memory that is dropped while released is leaked, with a warning, since the device may still
     /// write it. A dma-buf is not leaked: the kernel keeps it for its other users.
@@ -83,9 +83,7 @@ impl<T: Pod> Mem<T> {
                 allocation.kind
             )));
         }
-        transfer::acquire_whole(&mut self.region)?;
-        transfer::end_cpu_access(Span::of(&self.region), Access::Write)?;
-        let allocation = self.region.allocation_mut()?;
+        let allocation = transfer::hand_over(&mut self.region)?;
         allocation.restriction = Some(Restriction::Released);
         allocation.sharing = Sharing::HasBeenReleased;
         allocation.warn_of_stale_reads();

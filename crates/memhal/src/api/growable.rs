@@ -58,7 +58,7 @@ impl Device {
     ) -> Result<GrowableMem<T>> {
         let (layout, options) = (layout_of::<T>(max_len)?, options.into().raw);
         let make = || {
-            if options.kind != Kind::Device || options.write_combined {
+            if options.kind != Kind::Device || options.write_combined || options.shareable {
                 return Err(Error::unsupported("only plain Kind::Device memory grows"));
             }
             let region = Region::growable(self.handle(), options.label, layout.size())?;

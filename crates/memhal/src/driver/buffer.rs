@@ -54,6 +54,8 @@ pub(crate) struct RawBuffer {
     /// It stays after a borrow ends, until a device needs the buffer, so that nothing depends on a
     /// guard's destructor.
     mapping: Mutex<Option<Mapping>, { rank::CPU_MAPPING }>,
+    /// What the device has done with a buffer that must be handed to it, since it last was.
+    device_access: Mutex<Option<Access>, { rank::CPU_MAPPING }>,
     /// The descriptor that the backend's buffer maps and owns, if it is a dma-buf.
     dma_buf: Option<c_int>,
 }
@@ -90,6 +92,7 @@ impl RawBuffer {
             copier,
             direct_address,
             mapping: Mutex::new(None),
+            device_access: Mutex::new(None),
             dma_buf: None,
         }
     }
@@ -121,6 +124,21 @@ impl RawBuffer {
     /// Reserves addresses for device memory, with nothing committed.
     pub(crate) fn reserve(device: &Arc<RawDevice>, size: usize) -> Result<Self> {
         Ok(Self::new(device, Kind::Device, device.call(|device| device.reserve(size))?))
+    }
+
+    /// Maps memory that was exported.
+    #[cfg(any(target_os = "linux", target_os = "android"))]
+    pub(crate) fn import(device: &Arc<RawDevice>, memory: hal::ExportedMemory<'_>) -> Result<Self> {
+        Ok(Self::new(device, memory.kind, device.call(|device| device.import(memory))?))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Buffer::export`].
+    #[cfg(any(target_os = "linux", target_os = "android"))]
+    pub(crate) unsafe fn export(&self, access: Access) -> Result<std::os::fd::OwnedFd> {
+        // SAFETY: the caller's terms.
+        self.device.call(|_| unsafe { self.backend.export(access) })
     }
 
     /// Wraps another library's memory. On failure, `owner` comes back with the error.
@@ -157,7 +175,14 @@ impl RawBuffer {
         let address = address.ok_or_else(|| Error::unsupported("the memory has no CPU address"))?;
         let mut memory = HostMemory::new(address, self.size());
         memory.dma_buf = self.dma_buf;
+        let refusal = || Error::unsupported("this device attaches only memory that it may write");
+        if self.has(BufferFlags::READ_ONLY) {
+            memory.access = Access::Read;
+        }
         if self.dma_buf.is_none() {
+            if memory.access == Access::Read && !device.info().has(Capabilities::ATTACH_READ_ONLY) {
+                return Err(refusal());
+            }
             hal_pages::check_room_to_populate(address, self.size())?;
         }
         device.frees().throttle();
@@ -165,7 +190,7 @@ impl RawBuffer {
         let backend = device.call(|device| unsafe { device.attach(memory) })?;
         let attached = Self::new(device, Kind::Host, backend);
         if self.has(BufferFlags::READ_ONLY) && !attached.has(BufferFlags::READ_ONLY) {
-            return Err(Error::unsupported("this device attaches only memory that it may write"));
+            return Err(refusal());
         }
         Ok(attached)
     }
@@ -297,6 +322,47 @@ impl RawBuffer {
             let unmap = || unsafe { self.backend.end_cpu_access(mapped.access) };
             self.device.call_to_clean_up(unmap)?;
             *mapping = None;
+        }
+        Ok(())
+    }
+
+    /// Hands the buffer to its device, if its driver needs that. It stays so until something else needs it.
+    #[inline]
+    pub(crate) fn begin_device_access(&self, access: Access) -> Result<()> {
+        if !self.has(BufferFlags::DEVICE_BRACKETED) {
+            return Ok(());
+        }
+        let mut so_far = self.device_access.lock();
+        if so_far.is_none() {
+            // SAFETY: the device does not have it.
+            self.device.call(|_| unsafe { self.backend.begin_device_access() })?;
+        }
+        if *so_far != Some(Access::Write) {
+            *so_far = Some(access);
+        }
+        Ok(())
+    }
+
+    /// Returns true if the device must give the buffer up before something else has `access`.
+    pub(crate) fn device_access_conflicts_with(&self, access: Access) -> bool {
+        self.has(BufferFlags::DEVICE_BRACKETED)
+            && self
+                .device_access
+                .lock()
+                .is_some_and(|so_far| so_far == Access::Write || access == Access::Write)
+    }
+
+    /// Takes the buffer back from its device, if that has it.
+    ///
+    /// # Safety
+    ///
+    /// The device's work on it has ended.
+    pub(crate) unsafe fn end_device_access(&self) -> Result<()> {
+        let mut so_far = self.device_access.lock();
+        if so_far.is_some() {
+            // SAFETY: the device has it, and the rest is the caller's promise.
+            self.device.call(|_| unsafe { self.backend.end_device_access() })?;
+            *so_far = None;
         }
         Ok(())
     }

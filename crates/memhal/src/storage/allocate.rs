@@ -18,13 +18,15 @@ pub(crate) struct Options {
     pub(crate) kind: Kind,
     pub(crate) write_combined: bool,
     pub(crate) dedicated: bool,
+    /// It implies `dedicated`.
+    pub(crate) shareable: bool,
     pub(crate) label: Option<&'static str>,
 }
 
 impl Options {
     #[inline]
     pub(crate) const fn new(kind: Kind) -> Self {
-        Self { kind, write_combined: false, dedicated: false, label: None }
+        Self { kind, write_combined: false, dedicated: false, shareable: false, label: None }
     }
 
     #[inline]
@@ -144,6 +146,16 @@ fn request(info: &DeviceInfo, size: usize, options: Options) -> Result<Request> 
     if options.write_combined && !info.has(Capabilities::WRITE_COMBINING) {
         return Err(Error::unsupported("it has no write-combined memory"));
     }
+    if options.shareable && !matches!(kind, Kind::Device | Kind::Host) {
+        return Err(Error::invalid(
+            "only device and host memory can be shareable; attach host memory to pin it",
+        ));
+    }
+    if options.shareable && !info.has(Capabilities::EXPORT_MEMORY) {
+        return Err(Error::unsupported(
+            "it cannot share its memory with other processes; share Kind::Host memory instead",
+        ));
+    }
     let limit = match info.total_memory {
         Some(total) if kind == Kind::Device => total.min(info.max_allocation),
         _ => info.max_allocation,
@@ -162,6 +174,7 @@ fn request(info: &DeviceInfo, size: usize, options: Options) -> Result<Request> 
     }
     let mut request = Request::new(size, kind);
     request.write_combined = options.write_combined;
+    request.shareable = options.shareable;
     Ok(request)
 }
 

@@ -28,7 +28,7 @@ impl Restriction {
     pub(crate) fn error(self) -> Error {
         Error::invalid(match self {
             Self::ReadOnlyBuffer => {
-                "the memory was adopted from a read-only buffer; copy it to memory of your own, or have its producer open it for writing"
+                "the memory is frozen, or was adopted from a read-only buffer; copy it to memory of your own, or have its producer open it for writing"
             }
             #[cfg(feature = "dlpack")]
             Self::ReadOnlyTensor => "this memory came from a read-only tensor; copy it first",
@@ -41,13 +41,15 @@ impl Restriction {
     }
 }
 
-/// Whether an outside device may know the memory by its address.
+/// Who else may know the memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Sharing {
     NeverReleased,
     HasBeenReleased,
     /// It took the place of adopted memory, and an outside device would know only the original.
     CopyOfAdopted,
+    /// Another process has it mapped for writing, and is only trusted to keep off it.
+    WithProcess,
 }
 
 /// Host memory as one more device knows it.
@@ -177,8 +179,14 @@ impl Allocation {
 
     /// Returns true if its parts may be used at the same time.
     pub(super) fn is_divisible(&self) -> bool {
+        self.buffers().all(RawBuffer::is_divisible)
+    }
+
+    /// Its own buffer, and then that of each attachment.
+    #[inline]
+    pub(crate) fn buffers(&self) -> impl Iterator<Item = &RawBuffer> {
         let attached = self.attachments.iter().map(|attachment| &*attachment.buffer);
-        self.buffer().into_iter().chain(attached).all(RawBuffer::is_divisible)
+        self.buffer().into_iter().chain(attached)
     }
 
     #[inline]
@@ -207,6 +215,12 @@ impl Allocation {
     /// Undoes `attach`. No work on the memory is left.
     pub(crate) fn detach(&mut self, device: &RawDevice) {
         self.attachments.retain(|attachment| !std::ptr::eq(&**attachment.buffer.device(), device));
+    }
+
+    /// Undoes every `attach`. No work on the memory is left.
+    #[cfg(any(target_os = "linux", target_os = "android"))]
+    pub(crate) fn detach_all(&mut self) {
+        self.attachments.clear();
     }
 
     /// Warns, once for each attachment, of a device that may miss what an outside device writes.

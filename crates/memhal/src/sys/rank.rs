@@ -18,7 +18,7 @@ pub(crate) const SETTINGS: u8 = 2;
 pub(crate) const HEAP_GROWTH: u8 = 3;
 /// Held while a heap gives idle memory back.
 pub(crate) const HEAP_RELEASE: u8 = 4;
-/// Whether one buffer is mapped for the CPU.
+/// Whether one buffer is mapped for the CPU, or has been handed to its device.
 pub(crate) const CPU_MAPPING: u8 = 5;
 /// One device's allocation log.
 pub(crate) const LOG: u8 = 6;

@@ -4,12 +4,25 @@ use std::ptr::NonNull;
 
 use hal::{Access, Error, Result};
 
-use super::{Target, acquire};
-use crate::storage::Span;
+use super::{Target, acquire, acquire_whole};
+use crate::storage::{Allocation, Region, Sharing, Span};
 
 /// Borrows `span` for the CPU, after waiting for conflicting work.
 #[inline]
 pub(crate) fn borrow<T>(span: Span<'_>, access: Access) -> Result<NonNull<[T]>> {
+    if span.kind().is_cpu_visible()
+        && span.allocation().is_some_and(|it| it.sharing == Sharing::WithProcess)
+    {
+        return Err(Error::invalid(
+            "another process could write this slot; copy from it and to it, or vouch for that process with Slot::as_slice",
+        ));
+    }
+    borrow_trusting(span, access)
+}
+
+/// As [`borrow`], also for memory that another process could write.
+#[inline]
+pub(crate) fn borrow_trusting<T>(span: Span<'_>, access: Access) -> Result<NonNull<[T]>> {
     span.check(access)?;
     if !span.kind().is_cpu_visible() {
         let reason = "the CPU cannot borrow device memory; copy it with to_vec, or allocate with Kind::Mapped";
@@ -40,6 +53,9 @@ pub(crate) fn borrow<T>(span: Span<'_>, access: Access) -> Result<NonNull<[T]>> 
 /// It has been acquired for `access`, or the caller orders the work on it.
 #[inline]
 pub(super) unsafe fn begin_cpu_access(span: Span<'_>, access: Access) -> Result<NonNull<u8>> {
+    if let Some(region) = span.region().filter(|region| region.allocation().has_attachments()) {
+        end_device_access(region, access)?;
+    }
     match span.buffer() {
         // SAFETY: the work has ended, the span's borrow excludes conflicting ones, and its offset is
         // within the buffer.
@@ -51,6 +67,32 @@ pub(super) unsafe fn begin_cpu_access(span: Span<'_>, access: Access) -> Result<
 /// Takes `span` back from the CPU, for a device to use.
 #[inline]
 pub(crate) fn end_cpu_access(span: Span<'_>, access: Access) -> Result<()> {
-    // SAFETY: a buffer that needs mapping is never split, so the span's borrow excludes conflicting ones.
-    span.buffer().map_or(Ok(()), |buffer| unsafe { buffer.end_cpu_access(access) })
+    span.allocation().into_iter().flat_map(Allocation::buffers).try_for_each(|buffer| {
+        // SAFETY: a buffer that needs mapping is never split, so the span's borrow excludes conflicting ones.
+        unsafe { buffer.end_cpu_access(access) }?;
+        buffer.begin_device_access(access)
+    })
+}
+
+/// Takes `region` back from the devices whose hold on it conflicts with `access`. A device gives it up as
+/// a whole, so this waits for its readers too.
+pub(crate) fn end_device_access(region: &Region, access: Access) -> Result<()> {
+    for buffer in region.allocation().buffers() {
+        if buffer.device_access_conflicts_with(access) {
+            region.tracker.hazards(Access::Write).fences().try_for_each(|fence| fence.wait())?;
+            // SAFETY: its work has ended.
+            unsafe { buffer.end_device_access() }?;
+        }
+    }
+    Ok(())
+}
+
+/// Waits for all work on `region`, and makes what was written visible outside memhal.
+pub(crate) fn hand_over(region: &mut Region) -> Result<&mut Allocation> {
+    if let Some(buffer) = acquire_whole(region)?.buffer() {
+        // SAFETY: the region is borrowed exclusively, and is its allocation's only one.
+        unsafe { buffer.end_cpu_access(Access::Write) }?;
+    }
+    end_device_access(region, Access::Write)?;
+    region.allocation_mut()
 }

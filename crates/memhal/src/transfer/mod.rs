@@ -41,7 +41,9 @@ mod zeroing;
 
 pub(crate) use acquire::{acquire, acquire_whole};
 pub(crate) use batch::Batch;
-pub(crate) use cpu_access::{borrow, end_cpu_access};
+#[cfg(any(target_os = "linux", target_os = "android"))]
+pub(crate) use cpu_access::borrow_trusting;
+pub(crate) use cpu_access::{borrow, end_cpu_access, hand_over};
 pub(crate) use executor::{copy_flat, execute, route, to_vec};
 pub(crate) use offload::{offload, ready};
 pub(crate) use op::Op;

@@ -16,6 +16,8 @@ mod kernel;
 #[cfg(target_os = "linux")]
 mod pages;
 mod placement;
+#[cfg(target_os = "linux")]
+mod sharing;
 mod vectors;
 
 use std::fmt::Debug;

@@ -40,7 +40,7 @@ pub use refusal::{Code, Refusal, Result};
 #[cfg(target_os = "linux")]
 pub use {
     memory::{Memory, Region, Registration, Space, Target},
-    pages::page_size,
+    pages::{page_size, poisoned_file},
     queues::{Event, Failure, Point, Queues, Stream, Work},
     session::{Machine, Session},
     simulator::{Role, Simulator, Vendor, put},

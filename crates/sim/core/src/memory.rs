@@ -1,6 +1,7 @@
 //! Every address that a driver has given out or been told about.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::fs::File;
 
 use crate::pages::{Pages, is_mapped};
 use crate::{Area, Code, Refusal, Result, require};
@@ -234,6 +235,19 @@ impl Memory {
         }
         range.mappings.insert(address, Mapping { len, access: 0 });
         Ok(())
+    }
+
+    /// Makes a whole mapping show `file`, which other processes may map too. A write faults unless it is allowed.
+    pub fn show_file(
+        &mut self,
+        address: usize,
+        len: usize,
+        file: &File,
+        is_writable: bool,
+    ) -> Result {
+        let (start, range) = self.reserved(address, len)?;
+        let at = range.backing + (address - start);
+        range.hidden.iter().try_for_each(|pages| pages.map_file(at, len, file, is_writable))
     }
 
     /// Lets `device` use, or stops it using, whole mappings.

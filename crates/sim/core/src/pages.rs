@@ -1,5 +1,6 @@
 //! Anonymous mappings.
 
+use std::ffi::CString;
 use std::fs::File;
 use std::io::Write as _;
 use std::os::fd::{AsRawFd, FromRawFd};
@@ -46,6 +47,26 @@ impl Pages {
         }
     }
 
+    /// Puts `file` behind the `len` bytes at `address`, which are whole pages among these.
+    pub(crate) fn map_file(
+        &self,
+        address: usize,
+        len: usize,
+        file: &File,
+        is_writable: bool,
+    ) -> Result {
+        assert!(self.start <= address && address + len <= self.start + self.len);
+        let access = libc::PROT_READ | if is_writable { libc::PROT_WRITE } else { 0 };
+        let flags = libc::MAP_SHARED | libc::MAP_FIXED;
+        // SAFETY: the pages are this value's own.
+        match unsafe {
+            libc::mmap(pointer(address).cast(), len, access, flags, file.as_raw_fd(), 0)
+        } {
+            libc::MAP_FAILED => Err(Refusal::answer(Code::Invalid, "the file cannot be mapped")),
+            _ => Ok(()),
+        }
+    }
+
     /// Poisons `len` bytes at `address`, which are among these pages. Whole tiles are private views
     /// of one file, so a large buffer costs nothing until it is touched.
     pub(crate) fn poison(&self, address: usize, len: usize) {
@@ -77,15 +98,18 @@ impl Drop for Pages {
 
 fn poisoned_tile() -> Option<&'static File> {
     static FILE: OnceLock<Option<File>> = OnceLock::new();
-    let create = || {
-        // SAFETY: the name is a C string, and a new descriptor has no other owner.
-        let mut file = unsafe {
-            let descriptor = libc::memfd_create(c"poison".as_ptr(), libc::MFD_CLOEXEC);
-            (descriptor >= 0).then(|| File::from_raw_fd(descriptor))?
-        };
-        file.write_all(&vec![POISON; TILE]).ok().map(|()| file)
+    FILE.get_or_init(|| poisoned_file("poison", TILE)).as_ref()
+}
+
+/// A memfd called `name`, with `len` poisoned bytes.
+pub fn poisoned_file(name: &str, len: usize) -> Option<File> {
+    let name = CString::new(name).ok()?;
+    // SAFETY: the name is a C string, and a new descriptor has no other owner.
+    let mut file = unsafe {
+        let descriptor = libc::memfd_create(name.as_ptr(), libc::MFD_CLOEXEC);
+        (descriptor >= 0).then(|| File::from_raw_fd(descriptor))?
     };
-    FILE.get_or_init(create).as_ref()
+    file.write_all(&vec![POISON; len]).ok().map(|()| file)
 }
 
 /// Whether the process has something mapped at every one of those addresses.

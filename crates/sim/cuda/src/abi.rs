@@ -42,11 +42,14 @@ pub(crate) const CAPTURE_MODE_RELAXED: u32 = 2;
 pub(crate) const HOST_PORTABLE: u32 = 1;
 pub(crate) const HOST_DEVICE_MAP: u32 = 2;
 pub(crate) const HOST_WRITE_COMBINED: u32 = 4;
+pub(crate) const HOST_REGISTER_READ_ONLY: u32 = 8;
 pub(crate) const MEMORY_HOST: u32 = 1;
 pub(crate) const MEMORY_DEVICE: u32 = 2;
 pub(crate) const MEMORY_UNIFIED: u32 = 4;
 pub(crate) const LOCATION_DEVICE: u32 = 1;
 pub(crate) const ALLOCATION_PINNED: u32 = 1;
+pub(crate) const HANDLE_FILE_DESCRIPTOR: u32 = 1;
+pub(crate) const POINTER_IS_RDMA_CAPABLE: u32 = 15;
 pub(crate) const ACCESS_READ_WRITE: u32 = 3;
 
 /// One half of `CUDA_MEMCPY2D`.
@@ -82,8 +85,11 @@ pub(crate) struct Location {
 #[repr(C)]
 pub(crate) struct AllocationProp {
     pub(crate) kind: u32,
-    handle_types: u32,
+    pub(crate) handle_types: u32,
     pub(crate) location: Location,
+    win32_metadata: usize,
+    compression_type: u8,
+    pub(crate) gpu_direct_rdma_capable: u8,
 }
 
 /// `CUmemAccessDesc`.

@@ -53,6 +53,10 @@ export! {
         text.enumerate().try_for_each(|(index, byte)| put(name.wrapping_add(index), byte))
     }
 
+    Plain fn cuDeviceGetUuid(cuda, uuid: *mut [u8; 16], id: CUdevice) {
+        put(uuid, [cuda.vendor.profile.uuid_byte(device(cuda, id)?); 16])
+    }
+
     Plain fn cuDeviceGetAttribute(cuda, value: *mut i32, which: u32, id: CUdevice) {
         device(cuda, id)?;
         let unknown = || Refusal::answer(INVALID_VALUE, "the attribute is newer than the driver");

@@ -83,8 +83,9 @@ export! {
     Allocates fn cuMemHostRegister_v2(cuda, address: usize, size: usize, flags: u32) {
         let (device, area) = (current(cuda)?.device, Area::flat(address, size));
         cuda.vendor.offer(cuda.vendor.profile.has_host_registration)?;
-        // The rest are for read-only and I/O memory, which no profile has.
-        cuda.vendor.offer(flags & !(HOST_PORTABLE | HOST_DEVICE_MAP) == 0)?;
+        // Another flag is for I/O memory, which no profile has.
+        let read_only = if cuda.vendor.profile.registers_in_place { HOST_REGISTER_READ_ONLY } else { 0 };
+        cuda.vendor.offer(flags & !(HOST_PORTABLE | HOST_DEVICE_MAP | read_only) == 0)?;
         let is_known = cuda.memory.region_at(address).is_some();
         if is_known || cuda.memory.registration_over(area, None).is_some() {
             return Err(Refusal::answer(HOST_MEMORY_ALREADY_REGISTERED, "part of it is pinned"));

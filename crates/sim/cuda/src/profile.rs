@@ -22,11 +22,14 @@ pub(crate) struct Profile {
     /// It answers that attributes above this one are invalid.
     pub(crate) last_attribute: u32,
     pub(crate) is_stub: bool,
+    /// Whether the ordinals name the GPUs in the opposite order.
+    pub(crate) is_reversed: bool,
 }
 
 impl Profile {
     /// Beside the profiles that `sim-core` lists, `stub` and `empty` are machines that cannot work,
-    /// and `pools` is `peers` with a default pool to be tempted by.
+    /// and `pools` is `peers` with a default pool to be tempted by. `reversed` is `peers` as a
+    /// process sees it under `CUDA_VISIBLE_DEVICES=1,0`.
     pub(crate) fn named(name: &str) -> Option<Self> {
         let peers = Self {
             name: "Hopper GPU (simulated)",
@@ -87,10 +90,21 @@ impl Profile {
                 ..apart
             },
             "pools" => Self { has_pools: true, ..peers },
+            "reversed" => Self { is_reversed: true, ..peers },
             "stub" => Self { is_stub: true, ..peers },
             "empty" => Self { devices: 0, ..peers },
             _ => return None,
         })
+    }
+
+    /// The byte that the UUID of `device` repeats.
+    pub(crate) fn uuid_byte(&self, device: usize) -> u8 {
+        (if self.is_reversed { self.devices - device } else { device + 1 }) as u8
+    }
+
+    /// Whether its memory can be exported, and registered with a network card.
+    pub(crate) fn shares_memory(&self) -> bool {
+        self.reservation_limit > 0 && !self.is_tegra
     }
 
     /// A `CUdevice_attribute`, if this driver knows it. Those that are not simulated are 0.
@@ -107,6 +121,9 @@ impl Profile {
         const CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM: u32 = 91;
         const HOST_REGISTER_SUPPORTED: u32 = 99;
         const VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: u32 = 102;
+        const FILE_DESCRIPTOR_SUPPORTED: u32 = 103;
+        const RDMA_WITH_VMM_SUPPORTED: u32 = 110;
+        const READ_ONLY_HOST_REGISTER_SUPPORTED: u32 = 113;
         const MEMORY_POOLS_SUPPORTED: u32 = 115;
         (1..=self.last_attribute).contains(&which).then(|| match which {
             MAX_PITCH => self.max_pitch as i32,
@@ -118,6 +135,8 @@ impl Profile {
             HOST_REGISTER_SUPPORTED => self.has_host_registration.into(),
             CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM => self.registers_in_place.into(),
             VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED => (self.reservation_limit > 0).into(),
+            FILE_DESCRIPTOR_SUPPORTED | RDMA_WITH_VMM_SUPPORTED => self.shares_memory().into(),
+            READ_ONLY_HOST_REGISTER_SUPPORTED => self.registers_in_place.into(),
             MEMORY_POOLS_SUPPORTED => self.has_pools.into(),
             _ => 0,
         })

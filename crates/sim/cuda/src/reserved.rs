@@ -1,8 +1,12 @@
 //! Virtual memory. Contents belong to the address, so memory is mapped in one place, and whole.
+//!
+//! Memory that can be exported is a memfd, whose name tells its GPU.
 
+use std::fs::File;
+use std::os::fd::{BorrowedFd, IntoRawFd};
 use std::slice;
 
-use sim_core::{Refusal, Result, Space, export, put, require};
+use sim_core::{Refusal, Result, Space, export, poisoned_file, put, require};
 
 use crate::abi::*;
 use crate::device::device;
@@ -16,6 +20,20 @@ pub(crate) struct Physical {
     pub(crate) is_released: bool,
     device: usize,
     mapped_at: Option<CUdeviceptr>,
+    is_rdma_capable: bool,
+    file: Option<File>,
+}
+
+fn file_name(cuda: &Session, device: usize) -> String {
+    format!("simulated-gpu-{}", cuda.vendor.profile.uuid_byte(device))
+}
+
+/// Each process counts the memory that it holds, whoever made it.
+fn keep(cuda: &mut Session, memory: Physical) -> Result<u64> {
+    cuda.memory.charge(memory.device, memory.len)?;
+    let handle = cuda.queues.new_handle() as u64;
+    cuda.vendor.physical.insert(handle, memory);
+    Ok(handle)
 }
 
 fn located(cuda: &Session, location: Location) -> Result<usize> {
@@ -91,10 +109,46 @@ export! {
         let device = owner(cuda, properties.as_ref())?;
         require!(flags == 0, "the flags must be 0");
         require_granules(&[len])?;
-        cuda.memory.charge(device, len)?;
-        let handle = cuda.queues.new_handle() as u64;
-        cuda.vendor.physical.insert(handle, Physical { len, is_released: false, device, mapped_at: None });
-        put(out, handle)
+        let is_exportable = (*properties).handle_types == HANDLE_FILE_DESCRIPTOR;
+        let is_rdma_capable = (*properties).gpu_direct_rdma_capable != 0;
+        let is_allowed = cuda.vendor.profile.shares_memory() || !(is_exportable || is_rdma_capable);
+        require!(is_allowed => NOT_SUPPORTED, "this device's memory is for no descriptor or network card");
+        let mut file = None;
+        if is_exportable && len <= cuda.memory.free_bytes(device) {
+            let no_file = || Refusal::answer(OUT_OF_MEMORY, "there is no memfd");
+            file = Some(poisoned_file(&file_name(cuda, device), len).ok_or_else(no_file)?);
+        }
+        put(out, keep(cuda, Physical { len, is_released: false, device, mapped_at: None, is_rdma_capable, file })?)
+    }
+
+    // Like the real driver's, the descriptor is not promised to close on exec.
+    Plain fn cuMemExportToShareableHandle(cuda, out: *mut i32, handle: u64, handle_type: u32, flags: u64) {
+        require!(handle_type == HANDLE_FILE_DESCRIPTOR && flags == 0, "the type or the flags are wrong");
+        let file = held(cuda, handle)?.file.as_ref();
+        let file = file.ok_or_else(|| Refusal::violation(INVALID_VALUE, "it was not made for export"))?;
+        let file = file.try_clone().map_err(|_| Refusal::answer(OPERATING_SYSTEM, "no descriptor is left"))?;
+        let number = file.into_raw_fd();
+        libc::fcntl(number, libc::F_SETFD, 0);
+        put(out, number)
+    }
+
+    Allocates fn cuMemImportFromShareableHandle(cuda, out: *mut u64, number: usize, handle_type: u32) {
+        require!(handle_type == HANDLE_FILE_DESCRIPTOR, "the type is wrong");
+        let refusal = || Refusal::answer(OPERATING_SYSTEM, "it is not memory of a GPU that this process sees");
+        let link = std::fs::read_link(format!("/proc/self/fd/{number}")).map_err(|_| refusal())?;
+        let is_its = |&device: &usize| link.as_os_str() == &*format!("/memfd:{} (deleted)", file_name(cuda, device));
+        let device = (0..cuda.vendor.profile.devices).find(is_its).ok_or_else(refusal)?;
+        let file = File::from(BorrowedFd::borrow_raw(number as i32).try_clone_to_owned().map_err(|_| refusal())?);
+        let len = file.metadata().map_err(|_| refusal())?.len() as usize;
+        let file = Some(file);
+        put(out, keep(cuda, Physical { len, is_released: false, device, mapped_at: None, is_rdma_capable: true, file })?)
+    }
+
+    Plain fn cuPointerGetAttribute(cuda, out: *mut i32, which: u32, address: CUdeviceptr) {
+        cuda.vendor.offer(which == POINTER_IS_RDMA_CAPABLE)?;
+        let holds = |it: &&Physical| it.mapped_at.is_some_and(|at| (at..at + it.len).contains(&address));
+        // All that `cuMemAlloc` gives is capable.
+        put(out, cuda.vendor.physical.values().find(holds).is_none_or(|it| it.is_rdma_capable).into())
     }
 
     Releases fn cuMemRelease(cuda, handle: u64) {
@@ -106,6 +160,9 @@ export! {
     Plain fn cuMemMap(cuda, address: CUdeviceptr, size: usize, offset: usize, handle: u64, flags: u64) {
         require_granules(&[address, size])?;
         let memory = held(cuda, handle)?;
+        if memory.file.is_some() && size != memory.len {
+            return Err(Refusal::answer(NOT_SUPPORTED, "memory is mapped whole"));
+        }
         let is_plain = offset == 0 && flags == 0 && size == memory.len && memory.mapped_at.is_none();
         require!(is_plain, "memory is mapped once, whole, and with no flags");
         cuda.memory.map(address, size)?;
@@ -136,7 +193,14 @@ export! {
             });
             let may = !is_foreign || cuda.vendor.profile.has_peer_access;
             require!(may => INVALID_DEVICE, "device {device} is not a peer of the memory's own");
-            cuda.memory.set_access(address, size, device, user.flags == ACCESS_READ_WRITE)?;
+            cuda.memory.set_access(address, size, device, user.flags != 0)?;
+            let sim_core::Machine { memory, vendor, .. } = &mut **cuda;
+            let mapped = vendor.physical.values().find(|it| it.mapped_at == Some(address));
+            let is_writable = user.flags == ACCESS_READ_WRITE;
+            match mapped.and_then(|it| it.file.as_ref()) {
+                Some(file) => memory.show_file(address, size, file, is_writable)?,
+                None => require!(is_writable, "only memory that is shared is ever read-only"),
+            }
         }
         Ok(())
     }

@@ -12,6 +12,7 @@ use opencl_sys::*;
 
 use crate::command::IS_LOST;
 use crate::config::{Fault, Profile};
+use crate::external::External;
 use crate::identity::{BASE_ALIGNMENT, MAX_ALLOCATION};
 use crate::import::Import;
 use crate::layer::{Result, below, check, lock, pointer, require};
@@ -28,6 +29,7 @@ pub(crate) struct Storage {
     /// The address given with `CL_MEM_USE_HOST_PTR`, to which maps copy.
     pub(crate) host: Option<usize>,
     pub(crate) import: Option<Import>,
+    pub(crate) external: Option<External>,
     /// Whether it has no memory behind it, by the `late-allocation` fault.
     pub(crate) hollow: bool,
     pub(crate) mappings: Mutex<Vec<Mapping>>,

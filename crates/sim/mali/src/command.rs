@@ -9,6 +9,7 @@ use opencl_sys::*;
 
 use crate::buffer::{Buffer, Storage};
 use crate::config::{Fault, Profile};
+use crate::external::External;
 use crate::import::Import;
 use crate::layer::{Result, below, check, lock, require, violation};
 
@@ -77,6 +78,7 @@ impl Command {
                 violation("a command used a buffer that is mapped");
             }
             let storage = &buffer.storage;
+            storage.external.iter().for_each(External::require_acquired);
             if storage.import.is_some() && !imports.iter().any(|it| Arc::ptr_eq(it, storage)) {
                 imports.push(storage);
             }

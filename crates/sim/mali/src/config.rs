@@ -10,6 +10,7 @@ pub(crate) enum Profile {
     Of2019,
     Version1_0,
     Version1_1,
+    Khronos,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,7 +31,13 @@ impl Profile {
             use Profile::*;
             choose(
                 crate::PROFILE,
-                &[("bare", Bare), ("2019", Of2019), ("1.0.0", Version1_0), ("1.1.0", Version1_1)],
+                &[
+                    ("bare", Bare),
+                    ("2019", Of2019),
+                    ("1.0.0", Version1_0),
+                    ("1.1.0", Version1_1),
+                    ("khronos", Khronos),
+                ],
             )
         });
         CHOSEN.unwrap_or(Self::Version1_0)

@@ -8,7 +8,7 @@ use opencl_sys::*;
 
 use crate::config::{Fault, Profile};
 use crate::layer::{answer, below};
-use crate::{command, import, transfer};
+use crate::{command, external, import, transfer};
 
 pub(crate) const CACHE_LINE: usize = 64;
 pub(crate) const BASE_ALIGNMENT: usize = 128;
@@ -21,6 +21,9 @@ const EXTENSIONS: [&str; 5] = [
     "cl_arm_import_memory_host",
     "cl_arm_import_memory_dma_buf",
 ];
+
+const KHRONOS_EXTENSIONS: &str = "cl_khr_icd cl_khr_byte_addressable_store cl_khr_device_uuid \
+    cl_khr_external_memory cl_khr_external_memory_dma_buf cl_khr_external_memory_opaque_fd";
 
 fn text(text: &str) -> Vec<u8> {
     [text.as_bytes(), &[0]].concat()
@@ -68,12 +71,15 @@ pub(crate) unsafe extern "C" fn device_info(
         Profile::Of2019 => ("Mali-G76", "r20p0", "2.0", None),
         Profile::Version1_0 => ("Mali-G610", "import 1.0.0", "3.0", Some(0x40_0000)),
         Profile::Version1_1 => ("Mali", "import 1.1.0", "3.0", Some(0x40_1000)),
+        Profile::Khronos => ("GPU", "external memory", "3.0", None),
     };
     let bytes = match name {
         CL_DEVICE_NAME => text(&format!("{product} (simulated)")),
         CL_DRIVER_VERSION => text(release),
         CL_DEVICE_VERSION => text(&format!("OpenCL {version} {release}")),
         CL_DEVICE_EXTENSIONS if Profile::get() == Profile::Bare => text(&EXTENSIONS[..3].join(" ")),
+        CL_DEVICE_EXTENSIONS if Profile::get() == Profile::Khronos => text(KHRONOS_EXTENSIONS),
+        CL_DEVICE_UUID_KHR => external::UUID.into(),
         CL_DEVICE_EXTENSIONS => text(&EXTENSIONS.join(" ")),
         CL_DEVICE_EXTENSIONS_WITH_VERSION => match import_version {
             Some(version) => EXTENSIONS.iter().flat_map(|name| versioned(name, version)).collect(),
@@ -106,16 +112,19 @@ fn versioned(name: &str, import_version: u32) -> Vec<u8> {
     entry
 }
 
-/// The only way to the import function: as behind a real loader, no library exports it.
+/// The only way to the import functions: as behind a real loader, no library exports them.
 pub(crate) unsafe extern "C" fn extension(
     platform: cl_platform_id,
     name: *const c_char,
 ) -> *mut c_void {
     // SAFETY: the arguments are the application's, and the name is a C string.
     unsafe {
-        if name.is_null() || CStr::from_ptr(name) != c"clImportMemoryARM" {
-            return below!(clGetExtensionFunctionAddressForPlatform(platform, name));
+        match name.as_ref().map_or(&[][..], |name| CStr::from_ptr(name).to_bytes()) {
+            b"clImportMemoryARM" if Fault::NoFunction.is_on() => null_mut(),
+            b"clImportMemoryARM" => import::import as *mut c_void,
+            b"clEnqueueAcquireExternalMemObjectsKHR" => external::hand_over::<true> as *mut c_void,
+            b"clEnqueueReleaseExternalMemObjectsKHR" => external::hand_over::<false> as *mut c_void,
+            _ => below!(clGetExtensionFunctionAddressForPlatform(platform, name)),
         }
     }
-    if Fault::NoFunction.is_on() { null_mut() } else { import::import as *mut c_void }
 }

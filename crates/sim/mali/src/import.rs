@@ -21,7 +21,6 @@ pub(crate) static ALIVE: AtomicU64 = AtomicU64::new(0);
 const DEVICE_ACCESS: cl_mem_flags = CL_MEM_READ_WRITE | CL_MEM_WRITE_ONLY | CL_MEM_READ_ONLY;
 const HOST_ACCESS: cl_mem_flags =
     CL_MEM_HOST_WRITE_ONLY | CL_MEM_HOST_READ_ONLY | CL_MEM_HOST_NO_ACCESS;
-const DMA_BUF_MAGIC: i128 = 0x444D_4142;
 
 /// Imported memory.
 pub(crate) struct Import {
@@ -180,14 +179,9 @@ fn map_dma_buf(memory: *mut c_void, size: usize) -> Result<Pages> {
     // A descriptor passed by value points into the first page, which is never mapped.
     let address = memory as usize;
     require(pages::are_mapped(&(address..address + size_of::<c_int>())), CL_INVALID_VALUE)?;
-    // SAFETY: the descriptor's bytes are mapped, and the calls only fill `system` and measure.
-    let (descriptor, length) = unsafe {
-        let descriptor = memory.cast::<c_int>().read_unaligned();
-        let mut system: libc::statfs = std::mem::zeroed();
-        let known = libc::fstatfs(descriptor, &mut system) == 0;
-        require(known && i128::from(system.f_type) == DMA_BUF_MAGIC, CL_OUT_OF_HOST_MEMORY)?;
-        (descriptor, libc::lseek(descriptor, 0, libc::SEEK_END))
-    };
-    require(usize::try_from(length).is_ok_and(|length| size <= length), CL_INVALID_BUFFER_SIZE)?;
+    // SAFETY: the descriptor's bytes are mapped.
+    let descriptor = unsafe { memory.cast::<c_int>().read_unaligned() };
+    let length = pages::dma_buf_size(descriptor).ok_or(CL_OUT_OF_HOST_MEMORY)?;
+    require(size <= length, CL_INVALID_BUFFER_SIZE)?;
     Pages::of_file(descriptor, size)
 }

@@ -8,7 +8,7 @@ use opencl_sys::cl_icd::cl_icd_dispatch;
 use opencl_sys::cl_layer::{CL_LAYER_API_VERSION, CL_LAYER_API_VERSION_100};
 use opencl_sys::{CL_INVALID_VALUE, CL_SUCCESS, cl_int};
 
-use crate::{buffer, command, identity, kernel, map, transfer};
+use crate::{buffer, command, external, identity, kernel, map, transfer};
 
 /// A value, or an OpenCL error code.
 pub(crate) type Result<T = ()> = std::result::Result<T, cl_int>;
@@ -145,6 +145,7 @@ unsafe extern "C" fn clInitLayer(
         clGetDeviceInfo: Some(identity::device_info),
         clGetExtensionFunctionAddressForPlatform: Some(identity::extension),
         clCreateBuffer: Some(buffer::create),
+        clCreateBufferWithProperties: Some(external::create),
         clCreateSubBuffer: Some(buffer::create_part),
         clReleaseMemObject: Some(buffer::release),
         clSetMemObjectDestructorCallback: Some(buffer::on_destruction),

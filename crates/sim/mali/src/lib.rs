@@ -19,6 +19,7 @@
 mod buffer;
 mod command;
 mod config;
+mod external;
 mod identity;
 mod import;
 mod kernel;
@@ -27,11 +28,12 @@ mod map;
 mod pages;
 mod transfer;
 
-/// The variable that chooses the driver: `bare`, `2019`, `1.0.0` (the default) or `1.1.0`.
+/// The variable that chooses the driver: `bare`, `2019`, `1.0.0` (the default), `1.1.0` or `khronos`.
 ///
-/// The last two are versions of the extension, and 1.1.0 lifts the ban on commands. The driver of
+/// The numbers are versions of the extension, and 1.1.0 lifts the ban on commands. The driver of
 /// 2019 also refuses sub-buffers of imports, the consistency key, and the query for versions.
 /// `bare` is the same, and lists `cl_arm_import_memory` without the strings that name its types.
+/// `khronos` stands for no real driver: it has `cl_khr_external_memory` in place of Arm's extension.
 pub const PROFILE: &str = "SIM_MALI_PROFILE";
 
 /// The variable that chooses a fault.

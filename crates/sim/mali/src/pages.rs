@@ -43,6 +43,18 @@ pub(crate) fn describe(range: &Range<usize>) -> Vec<(String, String)> {
     maps.lines().filter_map(describe).collect()
 }
 
+/// Returns `None` if `descriptor` is not a dma-buf.
+pub(crate) fn dma_buf_size(descriptor: c_int) -> Option<usize> {
+    const DMA_BUF_MAGIC: i128 = 0x444D_4142;
+    // SAFETY: the calls only fill `system` and measure.
+    unsafe {
+        let mut system: libc::statfs = std::mem::zeroed();
+        let is_one = libc::fstatfs(descriptor, &mut system) == 0
+            && i128::from(system.f_type) == DMA_BUF_MAGIC;
+        is_one.then(|| libc::lseek(descriptor, 0, libc::SEEK_END))?.try_into().ok()
+    }
+}
+
 /// Pages of the layer's own. Once dropped they fault, and their addresses are never used again.
 pub(crate) struct Pages(pub(crate) Range<usize>);
 

@@ -18,6 +18,10 @@ use crate::system::out_of_memory;
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
+fn protection(access: Access) -> ProtFlags {
+    if access == Access::Write { READ_WRITE } else { ProtFlags::READ }
+}
+
 /// Asks for transparent huge pages behind whole pages, where the kernel has them.
 pub(crate) fn advise_huge(address: NonNull<u8>, size: usize) {
     // SAFETY: this advice changes neither contents nor access, whatever lies in the range.
@@ -86,10 +90,34 @@ impl Mapping {
 
     /// The first `size` bytes of a file, shared with its other users.
     pub(super) fn shared(file: BorrowedFd<'_>, size: usize, access: Access) -> Result<Self, Errno> {
-        let access = if access == Access::Write { READ_WRITE } else { ProtFlags::READ };
+        Self::of_file(file, size, access, MapFlags::SHARED)
+    }
+
+    pub(super) fn of_file(
+        file: BorrowedFd<'_>,
+        size: usize,
+        access: Access,
+        sharing: MapFlags,
+    ) -> Result<Self, Errno> {
         // SAFETY: the kernel chooses the address, so nothing is replaced.
-        let address = unsafe { mm::mmap(null_mut(), size, access, MapFlags::SHARED, file, 0) }?;
+        let address = unsafe { mm::mmap(null_mut(), size, protection(access), sharing, file, 0) }?;
         Ok(Self { address: NonNull::new(address.cast()).ok_or(Errno::NOMEM)?, size })
+    }
+
+    /// Maps `file` over these pages.
+    ///
+    /// # Safety
+    ///
+    /// They map that file already, and nothing uses them meanwhile.
+    pub(super) unsafe fn remap(
+        &self,
+        file: BorrowedFd<'_>,
+        access: Access,
+        sharing: MapFlags,
+    ) -> Result<(), Errno> {
+        let flags = sharing | MapFlags::FIXED;
+        // SAFETY: the pages are this value's own; the rest is the caller's promise.
+        unsafe { mm::mmap(self.at(0), self.size, protection(access), flags, file, 0) }.map(drop)
     }
 
     pub(crate) fn address(&self) -> NonNull<u8> {

@@ -5,11 +5,13 @@ mod error;
 mod mapping;
 mod numa;
 mod reserved;
+mod shared;
 
 pub(crate) use dma_buf::{
     begin_access, dma_heap, end_access, map_dma_buf, poll_fences, udmabuf, wait_fences,
 };
 pub(crate) use mapping::{Mapping, address_limit, advise_huge, resident_bytes};
 pub(crate) use numa::{nodes_of, set_affinity};
+pub use shared::SharedPages;
 
 pub(crate) const HAS_VIRTUAL_MEMORY: bool = true;

@@ -20,3 +20,4 @@ mod peers;
 mod rig;
 mod rules;
 mod script;
+mod sharing;

@@ -6,6 +6,8 @@
 
 use std::ffi::{CString, OsString, c_char};
 use std::mem::ManuallyDrop;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt as _;
 use std::process::{self, Command, ExitStatus};
 use std::{env, fmt, ptr, thread};
@@ -192,6 +194,20 @@ impl Sim {
 
     pub(crate) fn open(&self, ordinal: usize) -> Result<Device> {
         Device::open(&format!("{}:{ordinal}", self.backend()))
+    }
+
+    /// Starts the same body in a second process, as `case` on the machine `profile`. That process has the
+    /// other end of the socket as its standard input.
+    pub(crate) fn start_peer(&self, case: &str, profile: &str) -> (process::Child, UnixStream) {
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        let mut words = emulator();
+        words.extend(env::args_os());
+        let mut command = Command::new(&words[0]);
+        command
+            .args(&words[1..])
+            .env(CASE_VARIABLE, case)
+            .env(self.driver.profile_variable, profile);
+        (command.stdin(OwnedFd::from(theirs)).spawn().unwrap(), ours)
     }
 
     /// The backend's own device, whose values are dropped at once and on the calling thread.
