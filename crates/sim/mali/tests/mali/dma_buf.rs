@@ -113,6 +113,39 @@ fn what_the_device_and_the_cpu_write_to_an_imported_dma_buf_is_seen_outside() {
 
 #[test]
 #[ignore = "needs /dev/dma_heap"]
+fn a_khronos_import_changes_hands_between_the_device_the_cpu_and_the_outside() {
+    Rig::mali("khronos").run(|| {
+        let device = Device::open("opencl").unwrap();
+        let (stream, invert) = (device.stream().unwrap(), Invert::new(&device));
+        let mut result = device.alloc::<u8>(FRAME, Kind::Device).unwrap();
+        let mut frame = host::dma_heap::<u8>("system", FRAME).unwrap();
+        let descriptor = share(&frame);
+        frame.attach(&device).unwrap();
+
+        for _ in 0..2 {
+            let mut picture = random(FRAME);
+            frame.release_external().unwrap();
+            outside(&descriptor, |frame| frame.copy_from_slice(&picture));
+            frame.acquire_external().unwrap();
+            invert.launch(&stream, &mut result, &frame).unwrap();
+            assert_eq!(result.to_vec().unwrap(), inverted(&picture));
+
+            picture[5] ^= 1;
+            frame.write().unwrap()[5] ^= 1;
+            invert.launch(&stream, &mut result, &frame).unwrap();
+            stream.copy(&mut frame, &result).unwrap();
+            assert_eq!(frame.read().unwrap(), inverted(&picture));
+
+            invert.launch(&stream, &mut frame, &result).unwrap();
+            frame.release_external().unwrap();
+            assert_eq!(outside(&descriptor, |frame| frame.to_vec()), picture);
+            frame.acquire_external().unwrap();
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs /dev/dma_heap"]
 fn the_simulator_refuses_more_than_a_dma_buf_has_and_its_mapping_as_host_memory() {
     Rig::mali("1.0.0").run(|| {
         let (raw, descriptor) = (Raw::new(), share(&host::dma_heap("system", FRAME).unwrap()));
