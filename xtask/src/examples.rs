@@ -15,7 +15,7 @@ const NAMES: [&str; 3] = ["async_server", "camera_ring", "gpu_join"];
 
 /// A step of `cargo xtask test`.
 pub(crate) fn step(project: &Project, _: &test::Args) -> Result<Outcome> {
-    build(project)?.iter().try_for_each(|example| project.sh.cmd(example).run())?;
+    build(project, NAMES)?.iter().try_for_each(|example| project.sh.cmd(example).run())?;
     if cfg!(target_os = "linux") {
         let example = project.target.join("debug/examples/shared_checkpoint");
         project.sh.cmd(&example).env("MEMHAL_DEVICE", "host").run()?;
@@ -27,11 +27,12 @@ pub(crate) fn step(project: &Project, _: &test::Args) -> Result<Outcome> {
 
 /// In the guest, they have several NUMA nodes and real dma-bufs.
 pub(crate) fn add_to_guest(project: &Project, guest: &mut Guest) -> Result<()> {
-    build(project)?.iter().try_for_each(|example| guest.add_test(example, &[], &[]))
+    build(project, NAMES)?.iter().try_for_each(|example| guest.add_program(example, &[], &[]))
 }
 
-fn build(project: &Project) -> Result<[PathBuf; 3]> {
-    let examples = NAMES.map(|name| format!("--example={name}"));
+/// Builds these examples, and says where they are.
+pub(crate) fn build<const N: usize>(project: &Project, names: [&str; N]) -> Result<[PathBuf; N]> {
+    let examples = names.map(|name| format!("--example={name}"));
     project.cargo().args(["build", "--quiet"]).args(EVERYTHING).args(examples).run()?;
-    Ok(NAMES.map(|name| project.target.join(format!("debug/examples/{name}{EXE_SUFFIX}"))))
+    Ok(names.map(|name| project.target.join(format!("debug/examples/{name}{EXE_SUFFIX}"))))
 }

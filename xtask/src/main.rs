@@ -1,6 +1,7 @@
 //! Development tasks, run as `cargo xtask`.
 
 mod acl_headers;
+mod android;
 mod api;
 mod conformance;
 mod cross;

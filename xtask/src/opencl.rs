@@ -50,7 +50,7 @@ impl Driver {
     }
 
     /// An `.icd` file that names it.
-    fn icd(&self, project: &Project) -> Result<PathBuf> {
+    pub(crate) fn icd(&self, project: &Project) -> Result<PathBuf> {
         if let Some(reason) = self.missing() {
             bail!(reason);
         }
@@ -154,7 +154,7 @@ pub(crate) fn example_step(project: &Project, _: &test::Args) -> Result<Outcome>
     Ok(Outcome::Passed)
 }
 
-/// Has the guest import real dma-bufs into the simulated Mali. There it runs over Oclgrind, which
+/// Has the guest import real dma-bufs into the simulated Mali, and run the camera pipeline. There it runs over Oclgrind, which
 /// needs no linker.
 pub(crate) fn add_to_guest(project: &Project, guest: &mut Guest<'_>) -> Result<()> {
     if let Some(reason) = OCLGRIND.missing() {
@@ -169,6 +169,24 @@ pub(crate) fn add_to_guest(project: &Project, guest: &mut Guest<'_>) -> Result<(
     guest.add_binary(Path::new(OCLGRIND.file))?;
     guest.add_file(&libraries.join("oclgrind"))?;
     guest.add_file(&icd)?;
-    let driver = [("SIM_MALI_TEST_DRIVER", &*icd.to_string_lossy())];
-    guest.add_test(&test, &driver, &["--ignored"])
+    let (icd, layer) = (icd.to_string_lossy(), test.with_file_name("libsim_mali.so"));
+    let driver = [("SIM_MALI_TEST_DRIVER", &*icd)];
+    guest.add_test(&test, &driver, &["--ignored"])?;
+    guest.add_binary(&test.with_file_name("libnativewindow.so"))?;
+    guest.add_test(
+        &vm::test_binary(project, "android")?,
+        &driver,
+        &["hardware_buffers::imports"],
+    )?;
+
+    let [pipeline] = crate::examples::build(project, ["camera_pipeline"])?;
+    for (camera, profile) in [("/dev/video0", "2019"), ("/dev/video2", "khronos")] {
+        let mali = [
+            ("OCL_ICD_VENDORS", &*icd),
+            ("OPENCL_LAYERS", &*layer.to_string_lossy()),
+            ("SIM_MALI_PROFILE", profile),
+        ];
+        guest.add_program(&pipeline, &mali, &[camera, "/dev/video1", "40x18"])?;
+    }
+    Ok(())
 }

@@ -54,6 +54,10 @@ pub(crate) fn run(project: &Project, args: &Args) -> Result<()> {
         if cmd!(project.sh, "c++ --version").output().is_err() {
             project.apt_install(&["g++"])?;
         }
+        // The image formats are checked against FFmpeg's.
+        if !cmd!(project.sh, "/sbin/ldconfig -p").read()?.contains("libavutil.so.57") {
+            project.apt_install(&["libavutil57"])?;
+        }
     }
     project.build_all()?;
     let (mut summary, mut failed) = (Vec::new(), 0);

@@ -38,7 +38,8 @@ impl<'a> Toolchain<'a> {
         let version = env!("CARGO_PKG_RUST_VERSION");
         let prefix = folder.join(format!("rust-{version}"));
         let ready = prefix.join("ready");
-        if !ready.exists() {
+        let wanted = parts.iter().map(|part| part.name()).collect::<Vec<_>>().join("\n");
+        if sh.read_file(&ready).ok().as_ref() != Some(&wanted) {
             if cmd!(sh, "micromamba --version").output().is_err() {
                 let components = parts.iter().map(|part| part.name());
                 cmd!(sh, "rustup component add {components...}").run()?;
@@ -52,7 +53,7 @@ impl<'a> Toolchain<'a> {
                 .args(names.map(|name| format!("{name}={version}")))
                 .args(["--override-channels", "--channel", "conda-forge"])
                 .run()?;
-            sh.write_file(ready, "")?;
+            sh.write_file(ready, wanted)?;
         }
         Ok(Self { project, bin: Some(prefix.join("bin")) })
     }

@@ -30,8 +30,11 @@ const MODULES: [(&str, &str); 16] = [
     ("videobuf2-memops", ""),
     ("videobuf2-vmalloc", ""),
     ("videobuf2-dma-contig", ""),
-    // One capture device, `/dev/video0`, with an HDMI input.
-    ("vivid", "n_devs=1 node_types=0x1 num_inputs=1 input_types=3"),
+    // All HDMI: `/dev/video0` is a camera, `video1` an output, and `video2` a multi-planar camera.
+    (
+        "vivid",
+        "n_devs=2 node_types=0x101,0x1 multiplanar=1,2 num_inputs=1,1 input_types=3,3 num_outputs=1,1 output_types=1,1",
+    ),
     ("drm", ""),
     ("drm_kms_helper", ""),
     ("drm_shmem_helper", ""),
@@ -135,10 +138,20 @@ impl<'a> Guest<'a> {
         env: &[(&str, &str)],
         args: &[&str],
     ) -> Result<()> {
+        self.add_program(path, env, &[&["--test-threads=1"], args].concat())
+    }
+
+    /// Adds a program, which must succeed with `env` and `args`.
+    pub(crate) fn add_program(
+        &mut self,
+        path: &Path,
+        env: &[(&str, &str)],
+        args: &[&str],
+    ) -> Result<()> {
         self.add_binary(path)?;
         let settings = env.iter().map(|(name, value)| format!("{name}={value}"));
         let command = settings
-            .chain([path.display().to_string(), "--test-threads=1".to_owned()])
+            .chain([path.display().to_string()])
             .chain(args.iter().map(|&arg| arg.to_owned()))
             .map(|word| format!("'{}'", word.replace('\'', r"'\''")));
         // Through a pipe, so that tests write no escape codes for the serial terminal.

@@ -149,7 +149,10 @@ impl CudaBuffer {
             hal::ErrorKind::OutOfMemory | hal::ErrorKind::DeviceLost => error,
             _ => Error::invalid(format!("the descriptor is not {size} bytes of this GPU: {error}")),
         };
-        if !size.is_multiple_of(gpu.properties.info.granularity) {
+        let info = &gpu.properties.info;
+        if !size.is_multiple_of(info.granularity)
+            || info.total_memory.is_some_and(|total| size > total)
+        {
             return Err(explain(Error::invalid("no allocation has that size")));
         }
         let _current = gpu.context.enter()?;

@@ -68,7 +68,7 @@ fn search() -> Result<Vec<Adapter>> {
     }
     let advice = if cfg!(target_os = "android") {
         "name it in a <uses-native-library> element of the app's manifest, and check that the \
-         phone lists it in /vendor/etc/public.libraries.txt"
+         phone lists it in /vendor/etc/public.libraries.txt; opencl::set_library names another"
     } else {
         &format!("install a driver, or set {LIBRARY_VARIABLE} to its path")
     };

@@ -51,7 +51,10 @@ impl ExternalMemory {
         // Only the UUID shows that an opaque descriptor is this device's.
         let imports = offers("cl_khr_external_memory_opaque_fd") && offers("cl_khr_device_uuid");
         capabilities.set(Capabilities::IMPORT_MEMORY, imports);
-        capabilities.set(Capabilities::ATTACH_DMA_BUF, offers("cl_khr_external_memory_dma_buf"));
+        capabilities.set(
+            Capabilities::ATTACH_DMA_BUF | Capabilities::ATTACH_UNMAPPED_DMA_BUF,
+            offers("cl_khr_external_memory_dma_buf"),
+        );
         let nothing = Self { acquire: None, release: None, capabilities: Capabilities::empty() };
         if capabilities.is_empty() || driver.functions.clCreateBufferWithProperties.is_none() {
             return nothing;

@@ -1,4 +1,4 @@
-//! Zero-copy import of host memory and dma-bufs, by Arm's `cl_arm_import_memory`.
+//! Zero-copy import of host memory, dma-bufs and Android's hardware buffers, by Arm's `cl_arm_import_memory`.
 
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
@@ -6,11 +6,14 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
-use cl3::ext::{CL_IMPORT_TYPE_ARM, CL_IMPORT_TYPE_DMA_BUF_ARM, CL_IMPORT_TYPE_HOST_ARM};
+use cl3::ext::{
+    CL_IMPORT_TYPE_ANDROID_HARDWARE_BUFFER_ARM, CL_IMPORT_TYPE_ARM, CL_IMPORT_TYPE_DMA_BUF_ARM,
+    CL_IMPORT_TYPE_HOST_ARM,
+};
 use hal::{Access, BufferFlags, Capabilities, Error, ErrorKind, HostMemory, Result};
 use opencl3::device::{CL_DEVICE_EXTENSIONS_WITH_VERSION, CL_DEVICE_GLOBAL_MEM_CACHELINE_SIZE};
 use opencl3::error_codes::error_text;
-use opencl3::memory::{CL_MEM_READ_ONLY, CL_MEM_READ_WRITE};
+use opencl3::memory::{CL_MEM_READ_ONLY, CL_MEM_READ_WRITE, CL_MEM_SIZE};
 use opencl3::types::{cl_device_id, cl_mem, cl_name_version, cl_platform_id};
 
 use crate::driver::{self, Driver, call, lock, query};
@@ -20,6 +23,10 @@ use crate::library::ImportMemoryArm;
 const EXTENSION: &str = "cl_arm_import_memory";
 const HOST_EXTENSION: &str = "cl_arm_import_memory_host";
 const DMA_BUF_EXTENSION: &str = "cl_arm_import_memory_dma_buf";
+const HARDWARE_BUFFER_EXTENSION: &str = "cl_arm_import_memory_android_hardware_buffer";
+
+/// `CL_IMPORT_MEMORY_WHOLE_ALLOCATION_ARM`.
+const WHOLE_ALLOCATION: usize = usize::MAX;
 
 /// The version of the extension, 1.1.0, from which an import takes copy and fill commands.
 const ALLOWS_COMMANDS_FROM: u32 = 1 << 22 | 1 << 12;
@@ -51,7 +58,12 @@ fn capabilities(extensions: &[&str]) -> Capabilities {
     let mut capabilities = Capabilities::empty();
     capabilities
         .set(Capabilities::ATTACH_HOST | Capabilities::ATTACH_READ_ONLY, offers(HOST_EXTENSION));
-    capabilities.set(Capabilities::ATTACH_DMA_BUF, offers(DMA_BUF_EXTENSION));
+    capabilities.set(
+        Capabilities::ATTACH_DMA_BUF | Capabilities::ATTACH_UNMAPPED_DMA_BUF,
+        offers(DMA_BUF_EXTENSION),
+    );
+    capabilities
+        .set(Capabilities::ATTACH_HARDWARE_BUFFER, extensions.contains(&HARDWARE_BUFFER_EXTENSION));
     capabilities
 }
 
@@ -107,9 +119,10 @@ impl Importer {
 
     /// Refuses what the driver would. A driver gives no reason, and some give no error either.
     pub(crate) fn check(&self, memory: HostMemory) -> Result<()> {
-        let (needed, extension) = match memory.dma_buf {
-            Some(_) => (Capabilities::ATTACH_DMA_BUF, DMA_BUF_EXTENSION),
-            None => (Capabilities::ATTACH_HOST, HOST_EXTENSION),
+        let (needed, extension) = match (memory.dma_buf, memory.hardware_buffer) {
+            (Some(_), _) => (Capabilities::ATTACH_DMA_BUF, DMA_BUF_EXTENSION),
+            (_, Some(_)) => (Capabilities::ATTACH_HARDWARE_BUFFER, HARDWARE_BUFFER_EXTENSION),
+            (None, None) => (Capabilities::ATTACH_HOST, HOST_EXTENSION),
         };
         if !self.capabilities.contains(needed) {
             let message =
@@ -119,7 +132,7 @@ impl Importer {
         let HostMemory { address, size, .. } = memory;
         let line = self.cache_line;
         let aligned = address.addr().get().is_multiple_of(line) && size.is_multiple_of(line);
-        if memory.dma_buf.is_none() && !aligned {
+        if needed == Capabilities::ATTACH_HOST && !aligned {
             return Err(Error::invalid(format!(
                 "the address, {address:p}, and the size must be multiples of {line}; {HOST_ADVICE}"
             )));
@@ -141,14 +154,19 @@ impl Importer {
         flags.set(BufferFlags::READ_ONLY, memory.access == Access::Read);
         let mut host_address = ptr::null_mut();
         let mut descriptor = memory.dma_buf;
-        let (import_type, source) = match &mut descriptor {
-            Some(descriptor) => (CL_IMPORT_TYPE_DMA_BUF_ARM, ptr::from_mut(descriptor).cast()),
-            None => {
+        let (import_type, source, size) = match (&mut descriptor, memory.hardware_buffer) {
+            (Some(descriptor), _) => {
+                (CL_IMPORT_TYPE_DMA_BUF_ARM, ptr::from_mut(descriptor).cast(), memory.size)
+            }
+            (_, Some(buffer)) => {
+                (CL_IMPORT_TYPE_ANDROID_HARDWARE_BUFFER_ARM, buffer.as_ptr(), WHOLE_ALLOCATION)
+            }
+            (None, None) => {
                 // Arm promises nothing for host memory that a device outside the CPU's and the
                 // GPU's coherence domain writes.
                 flags |= BufferFlags::COHERENT_WITH_CPU_ONLY;
                 host_address = memory.address.as_ptr();
-                (CL_IMPORT_TYPE_HOST_ARM, host_address.cast())
+                (CL_IMPORT_TYPE_HOST_ARM, host_address.cast(), memory.size)
             }
         };
         let access = if flags.contains(BufferFlags::READ_ONLY) {
@@ -163,10 +181,20 @@ impl Importer {
         // is ours.
         let handle: Handle<ClMem> = unsafe {
             let raw = driver.create("clImportMemoryARM", |_, status| {
-                Some(self.function?(context.raw(), access, properties, source, memory.size, status))
+                Some(self.function?(context.raw(), access, properties, source, size, status))
             });
             Handle::new(driver, raw.map_err(|error| explain_refusal(error, memory))?)
         };
+        if size == WHOLE_ALLOCATION {
+            // SAFETY: the buffer is live.
+            let imported: usize =
+                unsafe { query!(driver, clGetMemObjectInfo(handle.raw(), CL_MEM_SIZE)) }?;
+            if imported < memory.size {
+                return Err(Error::unsupported(format!(
+                    "the driver imported only {imported} bytes; the planes may lie in separate allocations"
+                )));
+            }
+        }
         let destroyed = DestroySignal::register(&handle)?;
         Ok((handle, Import { flags, address: AtomicPtr::new(host_address), destroyed }))
     }
@@ -179,9 +207,14 @@ fn explain_refusal(error: Error, memory: HostMemory) -> Error {
         Ok(0) | Err(_) => "a null handle and no error",
         Ok(status) => error_text(status),
     };
-    let advice = match memory.dma_buf {
-        Some(_) => "the dma-buf must come from a heap or a device that the GPU can reach",
-        None => &format!("it takes ordinary pages that no other import shares; {HOST_ADVICE}"),
+    let advice = match (memory.dma_buf, memory.hardware_buffer) {
+        (Some(_), _) => "the dma-buf must come from a heap or a device that the GPU can reach",
+        (_, Some(_)) => {
+            "the hardware buffer needs a usage for the GPU, and all its planes in one allocation"
+        }
+        (None, None) => {
+            &format!("it takes ordinary pages that no other import shares; {HOST_ADVICE}")
+        }
     };
     let message = format!("the driver answered with {answer}: {advice}");
     Error::new(ErrorKind::Driver, message).with_call(call, code)
@@ -198,7 +231,7 @@ fn version_of(extension: &str, list: &[u8]) -> Option<u32> {
 /// The state of an imported buffer. It is dropped after the `cl_mem` is released.
 pub(crate) struct Import {
     pub(crate) flags: BufferFlags,
-    /// Null for a dma-buf, which the CPU may use only through the buffer that maps it.
+    /// Null for a dma-buf or a hardware buffer, which the CPU may use only through the buffer that maps it.
     address: AtomicPtr<u8>,
     destroyed: Arc<DestroySignal>,
 }
@@ -253,17 +286,17 @@ impl DestroySignal {
 mod tests {
     use hal::Capabilities;
 
-    use super::{DMA_BUF_EXTENSION, EXTENSION, capabilities};
+    use super::{DMA_BUF_EXTENSION, EXTENSION, HARDWARE_BUFFER_EXTENSION, capabilities};
 
     #[test]
     fn the_bare_name_offers_both_types_only_if_no_type_is_named() {
-        let both = Capabilities::ATTACH_HOST
-            | Capabilities::ATTACH_READ_ONLY
-            | Capabilities::ATTACH_DMA_BUF;
+        let dma_buf = Capabilities::ATTACH_DMA_BUF | Capabilities::ATTACH_UNMAPPED_DMA_BUF;
+        let both = Capabilities::ATTACH_HOST | Capabilities::ATTACH_READ_ONLY | dma_buf;
         assert_eq!(capabilities(&["cl_khr_icd", EXTENSION]), both);
-        assert_eq!(capabilities(&[EXTENSION, DMA_BUF_EXTENSION]), Capabilities::ATTACH_DMA_BUF);
-        assert!(
-            capabilities(&[EXTENSION, "cl_arm_import_memory_android_hardware_buffer"]).is_empty()
+        assert_eq!(capabilities(&[EXTENSION, DMA_BUF_EXTENSION]), dma_buf);
+        assert_eq!(
+            capabilities(&[EXTENSION, HARDWARE_BUFFER_EXTENSION]),
+            Capabilities::ATTACH_HARDWARE_BUFFER
         );
         assert!(capabilities(&["cl_khr_icd"]).is_empty());
     }

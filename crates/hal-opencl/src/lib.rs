@@ -45,6 +45,7 @@ use hal::{Allocator, DeviceInfo, Error, ErrorKind, Result};
 
 use crate::context::Context;
 use crate::device::Device;
+pub use crate::library::set_library;
 
 /// Lists the devices of every platform, in the order of their ordinals, without making a context.
 ///

@@ -6,8 +6,10 @@
 use std::error::Error as _;
 use std::ffi::{CStr, OsStr, OsString, c_char, c_void};
 use std::ptr::NonNull;
+use std::sync::OnceLock;
 
 use cl3::ext::cl_function_types::*;
+use hal::Error;
 use libloading::Library;
 
 /// The variable that names the only library to load.
@@ -38,8 +40,34 @@ const NAMES: &[&str] = if cfg!(windows) {
     &["libOpenCL.so.1", "libOpenCL.so", "libmali.so.1", "libmali.so", "libMaliOpenCL.so.1"]
 };
 
+/// The application's choice, which is settled by the first search.
+static CHOSEN: OnceLock<Option<OsString>> = OnceLock::new();
+
+/// Names the only OpenCL library to load, whatever the environment says. An Android app has no environment to set.
+///
+/// # Errors
+///
+/// [`InvalidArgument`](hal::ErrorKind::InvalidArgument) if another has been named, or devices have been looked for already.
+///
+/// # Safety
+///
+/// `name` is the name or path of an OpenCL library, since it will be loaded and called as one.
+pub unsafe fn set_library(name: impl AsRef<OsStr>) -> hal::Result<()> {
+    let name = name.as_ref();
+    if CHOSEN.get_or_init(|| Some(name.into())).as_deref() == Some(name) {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "cannot use {} for OpenCL: the library has been chosen; name it before any device is listed or opened",
+        name.display()
+    )))
+}
+
 /// The libraries to try, in order.
 pub(crate) fn candidates() -> Vec<OsString> {
+    if let Some(name) = CHOSEN.get_or_init(|| None) {
+        return vec![name.clone()];
+    }
     if let Some(path) = std::env::var_os(LIBRARY_VARIABLE).filter(|path| !path.is_empty()) {
         return vec![path];
     }

@@ -5,20 +5,22 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::Mutex;
 
-use hal::{Access, Buffer, BufferFlags, Error, Native, Result};
+use hal::{Access, Buffer, BufferFlags, Error, ErrorKind, Native, Result};
 
 use crate::os::{self, Descriptor, Mapping, page_size};
 use crate::sync::lock;
 use crate::system::{available_memory, out_of_memory, round_up};
 
-/// A dma-buf, mapped for the CPU at a fixed address.
+/// A dma-buf, mapped for the CPU at a fixed address if its exporter allows that.
 ///
 /// The CPU uses it between [`begin_cpu_access`](Buffer::begin_cpu_access) and
 /// [`end_cpu_access`](Buffer::end_cpu_access), which issue `DMA_BUF_IOCTL_SYNC` to keep its caches in
 /// step with the devices that share the buffer. Dropping it ends an access that is still open.
 #[derive(Debug)]
 pub struct DmaBuf {
-    mapping: Mapping,
+    /// Or why the CPU cannot map it.
+    mapping: Result<Mapping>,
+    size: usize,
     descriptor: Descriptor,
     flags: BufferFlags,
     open_access: Mutex<Option<Access>>,
@@ -64,8 +66,7 @@ impl DmaBuf {
     /// # Errors
     ///
     /// The descriptor comes back with the error:
-    /// [`InvalidArgument`](hal::ErrorKind::InvalidArgument) if it is no dma-buf or is write-only, and
-    /// [`Unsupported`](hal::ErrorKind::Unsupported) if the CPU cannot map it.
+    /// [`InvalidArgument`](hal::ErrorKind::InvalidArgument) if it is no dma-buf or is write-only.
     ///
     /// # Safety
     ///
@@ -75,6 +76,16 @@ impl DmaBuf {
         Self::new(descriptor, BufferFlags::empty())
     }
 
+    /// Returns the bytes of the dma-buf behind `descriptor`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`adopt`](Self::adopt).
+    #[cfg(unix)]
+    pub fn size_of(descriptor: &OwnedFd) -> Result<usize> {
+        Ok(os::describe_dma_buf(descriptor)?.0)
+    }
+
     /// Returns the dma-buf's descriptor, through which others can alias the memory.
     #[cfg(unix)]
     pub fn descriptor(&self) -> BorrowedFd<'_> {
@@ -82,13 +93,19 @@ impl DmaBuf {
     }
 
     fn new(descriptor: Descriptor, mut flags: BufferFlags) -> Result<Self, (Error, Descriptor)> {
-        let (mapping, access) = match os::map_dma_buf(&descriptor) {
-            Ok(mapped) => mapped,
+        let (size, access) = match os::describe_dma_buf(&descriptor) {
+            Ok(facts) => facts,
             Err(error) => return Err((error, descriptor)),
+        };
+        let mapping = match os::map_dma_buf(&descriptor, size, access) {
+            Err(error) if error.kind() != ErrorKind::Unsupported => {
+                return Err((error, descriptor));
+            }
+            mapping => mapping,
         };
         flags |= BufferFlags::BRACKETED | BufferFlags::INDIVISIBLE | BufferFlags::QUICK_FREE;
         flags.set(BufferFlags::READ_ONLY, access == Access::Read);
-        Ok(Self { mapping, descriptor, flags, open_access: Mutex::new(None) })
+        Ok(Self { mapping, size, descriptor, flags, open_access: Mutex::new(None) })
     }
 }
 
@@ -113,11 +130,11 @@ fn size_in_ram(size: usize) -> Result<usize> {
     }
 }
 
-// SAFETY: the mapping covers the whole dma-buf, whose size is fixed, and lives as long as this
+// SAFETY: any mapping covers the whole dma-buf, whose size is fixed, and lives as long as this
 // value. Whoever adopts or shares the descriptor answers for its other users.
 unsafe impl Buffer for DmaBuf {
     fn size(&self) -> usize {
-        self.mapping.size()
+        self.size
     }
 
     fn flags(&self) -> BufferFlags {
@@ -125,7 +142,7 @@ unsafe impl Buffer for DmaBuf {
     }
 
     fn host_address(&self) -> Option<NonNull<u8>> {
-        Some(self.mapping.address())
+        self.mapping.as_ref().ok().map(Mapping::address)
     }
 
     fn native(&self) -> Option<Native> {
@@ -136,9 +153,10 @@ unsafe impl Buffer for DmaBuf {
         if access == Access::Write && self.flags.contains(BufferFlags::READ_ONLY) {
             return Err(Error::invalid("the dma-buf is read-only; export it with O_RDWR"));
         }
+        let mapping = self.mapping.as_ref().map_err(Error::clone)?;
         os::begin_access(&self.descriptor, access)?;
         *lock(&self.open_access) = Some(access);
-        Ok(self.mapping.address())
+        Ok(mapping.address())
     }
 
     unsafe fn end_cpu_access(&self, access: Access) -> Result<()> {

@@ -3,7 +3,7 @@
 //! | To | Use |
 //! |---|---|
 //! | Allocate pages on chosen NUMA nodes, and lock, protect or move them | [`Pages`], [`PageRequest`] |
-//! | Share memory with cameras and codecs | [`DmaBuf`] |
+//! | Share memory with cameras and codecs | [`DmaBuf`], `SyncFile` |
 //! | Share memory with other processes | `SharedPages` |
 //! | Reserve addresses, and commit memory later | [`ReservedRange`] |
 //! | Learn what the system has | [`nodes`], [`page_size`], [`huge_page_sizes`], [`total_memory`], [`available_memory`] |
@@ -30,9 +30,9 @@ mod topology;
 
 pub use dma_buf::DmaBuf;
 pub use limits::{address_limit, cgroup_limit, check_room, check_room_to_populate};
-#[cfg(any(target_os = "linux", target_os = "android"))]
-pub use os::SharedPages;
 pub use os::page_size;
+#[cfg(any(target_os = "linux", target_os = "android"))]
+pub use os::{SharedPages, SyncFile};
 pub use page_type::{PageType, huge_page_sizes};
 pub use pages::{Pages, advise_huge};
 pub use placement::Repeat;

@@ -34,21 +34,25 @@ impl Request {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct HostMemory {
-    /// Its first byte.
+    /// Its first byte. It dangles for a [`hardware_buffer`](Self::hardware_buffer), and for a dma-buf that the CPU
+    /// cannot map, which only a device with [`ATTACH_UNMAPPED_DMA_BUF`](crate::Capabilities::ATTACH_UNMAPPED_DMA_BUF) is given.
     pub address: NonNull<u8>,
     /// Its length, with any padding up to a page boundary that its owner holds too.
     pub size: usize,
     /// The descriptor of the dma-buf that is mapped there, if one is. It stays its owner's.
     pub dma_buf: Option<c_int>,
-    /// The most that its pages allow. Apart from a dma-buf, memory that can only be read is given only
+    /// The most that its pages allow. Apart from a dma-buf or a hardware buffer, memory that can only be read is given only
     /// to a device with [`ATTACH_READ_ONLY`](crate::Capabilities::ATTACH_READ_ONLY).
     pub access: Access,
+    /// The `AHardwareBuffer` that it is, if it is one. It stays its owner's, and is given only to a device with
+    /// [`ATTACH_HARDWARE_BUFFER`](crate::Capabilities::ATTACH_HARDWARE_BUFFER).
+    pub hardware_buffer: Option<NonNull<c_void>>,
 }
 
 impl HostMemory {
     /// `size` bytes of ordinary memory at `address`.
     pub fn new(address: NonNull<u8>, size: usize) -> Self {
-        Self { address, size, dma_buf: None, access: Access::Write }
+        Self { address, size, dma_buf: None, access: Access::Write, hardware_buffer: None }
     }
 }
 
@@ -171,7 +175,7 @@ pub unsafe trait Allocator: Any + Send + Sync {
     ///
     /// # Safety
     ///
-    /// The memory stays mapped, and its descriptor open, until the buffer has been dropped. It is
+    /// The memory stays mapped, and its descriptor or hardware buffer alive, until the buffer has been dropped. It is
     /// readable, and writable unless its [`access`](HostMemory::access) says otherwise.
     unsafe fn attach(&self, _memory: HostMemory) -> Result<Box<dyn Buffer>> {
         Err(Error::unsupported("this device cannot use host memory in place"))

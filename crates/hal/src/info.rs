@@ -44,6 +44,10 @@ bitflags::bitflags! {
         const IMPORT_MEMORY = 1 << 15;
         /// Host memory that can only be read can be attached too.
         const ATTACH_READ_ONLY = 1 << 16;
+        /// A dma-buf that the CPU cannot map can be attached too.
+        const ATTACH_UNMAPPED_DMA_BUF = 1 << 17;
+        /// Android's hardware buffers can be attached, for its kernels to use in place.
+        const ATTACH_HARDWARE_BUFFER = 1 << 18;
     }
 }
 

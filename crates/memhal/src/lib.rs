@@ -42,6 +42,7 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `cuda`, `opencl`, `ascend` | That backend. Its driver is loaded at run time, so one binary runs with or without it |
+//! | `android` | Android's hardware buffers, such as a camera's frames |
 //! | `cudarc-019` | Sharing memory and streams with cudarc 0.19, and so with cuBLAS and NCCL |
 //! | `dlpack` | Sharing memory with PyTorch, NumPy, JAX and CuPy |
 //!
@@ -70,6 +71,8 @@ mod transfer;
 
 mod api;
 
+#[cfg(all(feature = "android", unix))]
+pub mod android;
 #[cfg(feature = "ascend")]
 pub mod ascend;
 #[cfg(doctest)]
@@ -105,8 +108,8 @@ pub use hal::{
     Native, Piece, Priority, Result, Rows,
 };
 pub use image::{
-    ColorModel, Image, ImageFormat, ImageLayout, ImageView, ImageViewMut, Plane, PlaneLayout, Rect,
-    SampleType,
+    ColorModel, Image, ImageFormat, ImageLayout, ImageView, ImageViewMut, PixelBlock, Plane,
+    PlaneLayout, Rect, SampleType,
 };
 #[cfg(feature = "cudarc-019")]
 pub use interop::cudarc_019;

@@ -37,7 +37,7 @@
 use std::ffi::c_void;
 
 use hal::{Error, Result};
-pub use hal_opencl::{exclusively, library};
+pub use hal_opencl::{exclusively, library, set_library};
 
 use crate::api::Device;
 use crate::sys::fork;

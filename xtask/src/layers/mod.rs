@@ -25,7 +25,7 @@ const LAYERS: &[&[&str]] = &[
     &["storage"],
     &["transfer"],
     &["api"],
-    &["host", "image", "share", "interop", "opencl", "ascend", "forbidden", "guide"],
+    &["host", "image", "share", "interop", "android", "opencl", "ascend", "forbidden", "guide"],
 ];
 const TOP: usize = LAYERS.len() - 1;
 

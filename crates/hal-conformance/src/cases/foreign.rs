@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use hal::Request;
-use memhal::{Capabilities, ErrorKind, Kind, Mem, Native};
+use memhal::{Access, Capabilities, ErrorKind, Kind, Mem, Native};
 
 use crate::context::{Context, KIB};
 use crate::hold::stays_pending;
@@ -12,6 +12,7 @@ use crate::verdict::{Stop, Verdict, ensure, refused, same};
 cases!(OneDevice:
     adopted_memory_is_used_in_place_and_its_owner_dropped,
     an_owner_outlives_the_work_on_its_memory,
+    adopted_memory_is_released_after_its_work_and_acquired,
     a_null_address_gives_the_owner_back,
     an_adopted_stream_is_ordered_and_its_owner_dropped,
 );
@@ -75,6 +76,27 @@ fn an_owner_outlives_the_work_on_its_memory(cx: &Context) -> Verdict {
     // Nothing prompts this: memory is released soon after its work has ended.
     cx.poll_until(|| Ok(Arc::strong_count(&witness) == 1))?;
     same(&dst.to_vec()?, &[7; LEN])
+}
+
+fn adopted_memory_is_released_after_its_work_and_acquired(cx: &Context) -> Verdict {
+    let Adoption { cx, mut mem, .. } = adopt(cx)?;
+    let (stream, mut dst) = (cx.device.stream()?, cx.device.upload(&[0; LEN])?);
+    let hold = cx.stall(&stream)?;
+    stream.copy(&mut dst, &mem)?;
+    ensure!(
+        mem.queue_release_external(Access::Read)?.is_complete()?,
+        "a reader waited for a reader"
+    );
+    refused(stream.fill(&mut mem, 0), ErrorKind::InvalidArgument, "released")?;
+    let released = mem.queue_release_external(Access::Write)?;
+    refused(mem.to_vec(), ErrorKind::InvalidArgument, "released")?;
+    stays_pending(|| released.is_complete())?;
+    hold.release()?;
+    released.synchronize()?;
+    mem.acquire_external()?;
+    mem.fill(1)?;
+    same(&dst.to_vec()?, &[7; LEN])?;
+    refused(dst.release_external(), ErrorKind::InvalidArgument, "not adopted").map(drop)
 }
 
 fn a_null_address_gives_the_owner_back(cx: &Context) -> Verdict {

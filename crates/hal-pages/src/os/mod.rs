@@ -3,9 +3,9 @@
 #[cfg(any(target_os = "linux", target_os = "android"))]
 mod linux;
 #[cfg(any(target_os = "linux", target_os = "android"))]
-pub use linux::SharedPages;
-#[cfg(any(target_os = "linux", target_os = "android"))]
 pub(crate) use linux::*;
+#[cfg(any(target_os = "linux", target_os = "android"))]
+pub use linux::{SharedPages, SyncFile};
 
 #[cfg(not(any(target_os = "linux", target_os = "android")))]
 mod portable;

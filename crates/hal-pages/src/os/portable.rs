@@ -42,7 +42,15 @@ pub(crate) fn udmabuf(_size: usize) -> Result<Descriptor> {
     needs_linux("a dma-buf")
 }
 
-pub(crate) fn map_dma_buf(_descriptor: &Descriptor) -> Result<(Mapping, Access)> {
+pub(crate) fn describe_dma_buf(_descriptor: &Descriptor) -> Result<(usize, Access)> {
+    needs_linux("a dma-buf")
+}
+
+pub(crate) fn map_dma_buf(
+    _descriptor: &Descriptor,
+    _size: usize,
+    _access: Access,
+) -> Result<Mapping> {
     needs_linux("a dma-buf")
 }
 

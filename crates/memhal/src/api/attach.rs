@@ -61,7 +61,7 @@ impl<T: Pod> Mem<T> {
     /// The device's kernels can reach the copy: it is [`Kind::Mapped`] where there is that, or else
     /// [`Kind::Device`].
     ///
-    /// A dma-buf, or memory that has ever been [released](Self::release_external), is attached or
+    /// A dma-buf, a hardware buffer, or memory that has ever been [released](Self::release_external), is attached or
     /// refused, and never replaced: an outside device would go on using the original. For the same
     /// reason, the copy of [adopted](Device::adopt) memory cannot be released.
     ///
@@ -80,7 +80,7 @@ impl<T: Pod> Mem<T> {
             Err(error) => error,
         };
         let buffer = allocation.buffer();
-        if buffer.is_some_and(RawBuffer::is_dma_buf)
+        if buffer.is_some_and(RawBuffer::has_system_handle)
             || allocation.sharing == Sharing::HasBeenReleased
         {
             return Err(reason.context(

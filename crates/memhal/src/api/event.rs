@@ -15,6 +15,8 @@ use crate::transfer;
 
 /// A point in a stream, to poll, wait for, await or time.
 ///
+/// A [queued release](crate::Mem::queue_release_external) gives one too.
+///
 /// Work on a [`Mem`](crate::Mem) needs none to be ordered. An event fails if work before it did,
 /// unless [`Stream::synchronize`] had reported that already.
 ///
@@ -94,6 +96,11 @@ impl Stream {
 }
 
 impl Event {
+    /// For work that is on no stream.
+    pub(super) fn of(fence: Fence, device: &Arc<RawDevice>) -> Self {
+        Self { fence, device: Arc::clone(device), timer: None, earlier_failure: Ok(()) }
+    }
+
     fn outcome(&self) -> Result<()> {
         self.earlier_failure.clone().and(self.fence.outcome())
     }

@@ -1,6 +1,6 @@
 //! A backend's buffer, and its mapping for the CPU.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -35,6 +35,15 @@ enum KeepAlive {
     },
 }
 
+/// What other drivers know a buffer by. Each of them keeps the memory alive for itself.
+#[derive(Clone, Copy)]
+pub(crate) enum SystemHandle {
+    #[cfg_attr(not(unix), allow(dead_code))]
+    DmaBuf(c_int),
+    #[cfg_attr(not(all(feature = "android", unix)), allow(dead_code))]
+    HardwareBuffer(NonNull<c_void>),
+}
+
 /// The CPU's access to a buffer that must be mapped first.
 #[derive(Clone, Copy)]
 struct Mapping {
@@ -56,8 +65,8 @@ pub(crate) struct RawBuffer {
     mapping: Mutex<Option<Mapping>, { rank::CPU_MAPPING }>,
     /// What the device has done with a buffer that must be handed to it, since it last was.
     device_access: Mutex<Option<Access>, { rank::CPU_MAPPING }>,
-    /// The descriptor that the backend's buffer maps and owns, if it is a dma-buf.
-    dma_buf: Option<c_int>,
+    /// The backend's buffer owns it.
+    system_handle: Option<SystemHandle>,
 }
 
 // SAFETY: the addresses point into the buffer, which is `Send + Sync`.
@@ -93,14 +102,20 @@ impl RawBuffer {
             direct_address,
             mapping: Mutex::new(None),
             device_access: Mutex::new(None),
-            dma_buf: None,
+            system_handle: None,
         }
     }
 
-    /// Marks it as the mapping of the dma-buf `descriptor`, which the backend's buffer owns.
+    /// Marks it as the memory behind `handle`, which the backend's buffer owns.
     #[cfg(unix)]
-    pub(crate) fn with_dma_buf(mut self, descriptor: c_int) -> Self {
-        self.dma_buf = Some(descriptor);
+    pub(crate) fn with_system_handle(mut self, handle: SystemHandle) -> Self {
+        self.system_handle = Some(handle);
+        self
+    }
+
+    /// Keeps `owner` until the buffer has been freed.
+    pub(crate) fn with_owner(mut self, owner: impl Send + 'static) -> Self {
+        self.keep_alive = KeepAlive::Adopted { _owner: Owner::new(self.device.frees(), owner) };
         self
     }
 
@@ -155,12 +170,7 @@ impl RawBuffer {
     ) -> Result<Self, (Error, O)> {
         // SAFETY: the caller vouches for the memory, and its owner is dropped after the buffer.
         match device.call(|device| unsafe { device.adopt(memory, size, kind) }) {
-            Ok(backend) => {
-                let mut buffer = Self::new(device, kind, backend);
-                buffer.keep_alive =
-                    KeepAlive::Adopted { _owner: Owner::new(device.frees(), owner) };
-                Ok(buffer)
-            }
+            Ok(backend) => Ok(Self::new(device, kind, backend).with_owner(owner)),
             Err(error) => Err((error, owner)),
         }
     }
@@ -172,25 +182,46 @@ impl RawBuffer {
     /// The result is dropped before this buffer is.
     pub(crate) unsafe fn attach_to(&self, device: &Arc<RawDevice>) -> Result<Self> {
         let address = self.backend.host_address();
-        let address = address.ok_or_else(|| Error::unsupported("the memory has no CPU address"))?;
-        let mut memory = HostMemory::new(address, self.size());
-        memory.dma_buf = self.dma_buf;
-        let refusal = || Error::unsupported("this device attaches only memory that it may write");
+        let mut memory = HostMemory::new(address.unwrap_or(NonNull::dangling()), self.size());
         if self.has(BufferFlags::READ_ONLY) {
             memory.access = Access::Read;
         }
-        if self.dma_buf.is_none() {
-            if memory.access == Access::Read && !device.info().has(Capabilities::ATTACH_READ_ONLY) {
-                return Err(refusal());
+        let require = |capability, refusal: &'static str| {
+            if device.info().has(capability) { Ok(()) } else { Err(Error::unsupported(refusal)) }
+        };
+        const MUST_WRITE: &str = "this device attaches only memory that it may write";
+        match self.system_handle {
+            Some(SystemHandle::DmaBuf(descriptor)) => {
+                if address.is_none() {
+                    require(
+                        Capabilities::ATTACH_UNMAPPED_DMA_BUF,
+                        "this device attaches no dma-buf that the CPU cannot map",
+                    )?;
+                }
+                memory.dma_buf = Some(descriptor);
             }
-            hal_pages::check_room_to_populate(address, self.size())?;
+            Some(SystemHandle::HardwareBuffer(buffer)) => {
+                require(
+                    Capabilities::ATTACH_HARDWARE_BUFFER,
+                    "this device's driver imports no AHardwareBuffer",
+                )?;
+                memory.hardware_buffer = Some(buffer);
+            }
+            None => {
+                let address =
+                    address.ok_or_else(|| Error::unsupported("the memory has no CPU address"))?;
+                if memory.access == Access::Read {
+                    require(Capabilities::ATTACH_READ_ONLY, MUST_WRITE)?;
+                }
+                hal_pages::check_room_to_populate(address, self.size())?;
+            }
         }
         device.frees().throttle();
         // SAFETY: this buffer keeps the memory mapped and its descriptor open for long enough.
         let backend = device.call(|device| unsafe { device.attach(memory) })?;
         let attached = Self::new(device, Kind::Host, backend);
         if self.has(BufferFlags::READ_ONLY) && !attached.has(BufferFlags::READ_ONLY) {
-            return Err(refusal());
+            return Err(Error::unsupported(MUST_WRITE));
         }
         Ok(attached)
     }
@@ -246,8 +277,8 @@ impl RawBuffer {
         self.direct_address.or_else(|| self.backend.host_address())
     }
 
-    pub(crate) fn is_dma_buf(&self) -> bool {
-        self.dma_buf.is_some()
+    pub(crate) fn has_system_handle(&self) -> bool {
+        self.system_handle.is_some()
     }
 
     /// Returns true if another library allocated it.

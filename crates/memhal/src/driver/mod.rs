@@ -14,6 +14,8 @@ mod internal_queue;
 mod pinned;
 mod queue;
 
+#[cfg(unix)]
+pub(crate) use buffer::SystemHandle;
 pub(crate) use buffer::{Copier, RawBuffer};
 pub(crate) use deferred::Owner;
 pub(crate) use device::{IdleMemory, RawDevice, RawEvent};

@@ -1,6 +1,8 @@
 //! Host memory that cameras, codecs and displays share by descriptor.
 
 #[cfg(unix)]
+use std::ops::RangeBounds;
+#[cfg(unix)]
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use bytemuck::Pod;
@@ -11,6 +13,9 @@ use super::{host, raw_buffer, wrap};
 #[cfg(unix)]
 use crate::api::Refused;
 use crate::api::{Device, Mem};
+use crate::driver::RawBuffer;
+#[cfg(unix)]
+use crate::driver::SystemHandle;
 use crate::storage::layout_of;
 
 /// Allocates `len` zeroed elements as a dma-buf, from a heap in `/dev/dma_heap` such as `system`.
@@ -51,11 +56,12 @@ pub fn udmabuf<T: Pod>(len: usize) -> Result<Mem<T>> {
 /// on them, and is given back on failure.
 ///
 /// A descriptor that is open only for reading gives read-only memory. That can be read, attached,
-/// released and acquired, and every write to it is an error.
+/// released and acquired, and every write to it is an error. A dma-buf that the CPU cannot map can still be
+/// attached to a device, and used on its streams.
 ///
 /// # Errors
 ///
-/// If the descriptor is not a dma-buf, or cannot be mapped.
+/// If the descriptor is not a dma-buf.
 ///
 /// # Safety
 ///
@@ -63,17 +69,66 @@ pub fn udmabuf<T: Pod>(len: usize) -> Result<Mem<T>> {
 /// work on it has ended and the `Mem` has gone.
 #[cfg(unix)]
 pub unsafe fn adopt_dma_buf(descriptor: OwnedFd) -> Result<Mem<u8>, Refused<OwnedFd>> {
-    let adopted = match host() {
+    // SAFETY: the terms are the caller's.
+    match unsafe { adopt(descriptor, ..) } {
+        Ok((host, buffer, range)) => Ok(wrap(&host, buffer, range.len())),
+        Err((error, descriptor)) => Err(Refused::new(error, descriptor)),
+    }
+}
+
+/// As [`adopt_dma_buf`], for a `range` of the bytes, and with an `owner` that is dropped after the last work on them.
+///
+/// The owner is what keeps the producer from reusing the buffer, such as a `GstBuffer` or an `AVFrame`. It is dropped
+/// on a thread of memhal's, and [`Device::trim`] of the host waits for that.
+///
+/// # Errors
+///
+/// As for [`adopt_dma_buf`], and [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the range is out of bounds. The
+/// descriptor and the owner are given back.
+///
+/// # Safety
+///
+/// As for [`adopt_dma_buf`].
+#[cfg(unix)]
+pub unsafe fn adopt_dma_buf_range<O: Send + 'static>(
+    descriptor: OwnedFd,
+    range: impl RangeBounds<usize>,
+    owner: O,
+) -> Result<Mem<u8>, Refused<(OwnedFd, O)>> {
+    // SAFETY: the terms are the caller's.
+    match unsafe { adopt(descriptor, range) } {
+        Ok((host, buffer, range)) => {
+            let mut mem = wrap(&host, buffer.with_owner(owner), range.end);
+            mem.region.narrow(range);
+            Ok(mem)
+        }
+        Err((error, descriptor)) => Err(Refused::new(error, (descriptor, owner))),
+    }
+}
+
+/// # Safety
+///
+/// As for [`adopt_dma_buf`].
+#[cfg(unix)]
+unsafe fn adopt(
+    descriptor: OwnedFd,
+    range: impl RangeBounds<usize>,
+) -> Result<(Device, RawBuffer, std::ops::Range<usize>), (hal::Error, OwnedFd)> {
+    let number = descriptor.as_raw_fd();
+    let checked = host().and_then(|host| {
+        Ok((host, crate::storage::checked_range(range, DmaBuf::size_of(&descriptor)?)?))
+    });
+    let adopted = match checked {
         // SAFETY: the caller keeps others away whenever memhal may use it.
-        Ok(host) => unsafe { DmaBuf::adopt(descriptor) }.map(|buffer| (host, buffer)),
+        Ok((host, range)) => unsafe { DmaBuf::adopt(descriptor) }.map(|buffer| {
+            let buffer = raw_dma_buf(&host, buffer);
+            (host, buffer, range)
+        }),
         Err(error) => Err((error, descriptor)),
     };
-    let (host, buffer) = adopted.map_err(|(error, descriptor)| {
-        let attempt = format!("cannot adopt descriptor {}", descriptor.as_raw_fd());
-        Refused::new(error.context(attempt), descriptor)
-    })?;
-    let size = buffer.size();
-    Ok(wrap_dma_buf(&host, buffer, size))
+    adopted.map_err(|(error, descriptor)| {
+        (error.context(format_args!("cannot adopt descriptor {number}")), descriptor)
+    })
 }
 
 fn allocate<T: Pod>(len: usize, source: impl FnOnce(usize) -> Result<DmaBuf>) -> Result<Mem<T>> {
@@ -82,20 +137,20 @@ fn allocate<T: Pod>(len: usize, source: impl FnOnce(usize) -> Result<DmaBuf>) ->
         error.context(format_args!("cannot allocate a dma-buf of {size} bytes"))
     })?;
     let is_zeroed = buffer.flags().contains(BufferFlags::ZEROED);
-    let mut bytes = wrap_dma_buf(&host, buffer, size);
+    let mut bytes = wrap::<u8>(&host, raw_dma_buf(&host, buffer), size);
     if !is_zeroed {
         bytes.fill(0)?;
     }
     Ok(bytes.cast()?)
 }
 
-fn wrap_dma_buf(host: &Device, buffer: DmaBuf, size: usize) -> Mem<u8> {
+fn raw_dma_buf(host: &Device, buffer: DmaBuf) -> RawBuffer {
     #[cfg(unix)]
-    let descriptor = buffer.descriptor().as_raw_fd();
+    let handle = SystemHandle::DmaBuf(buffer.descriptor().as_raw_fd());
     let buffer = raw_buffer(host, buffer);
     #[cfg(unix)]
-    let buffer = buffer.with_dma_buf(descriptor);
-    wrap(host, buffer, size)
+    let buffer = buffer.with_system_handle(handle);
+    buffer
 }
 
 #[cfg(unix)]

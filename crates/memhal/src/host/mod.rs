@@ -37,7 +37,7 @@ use hal::{Buffer, Kind, Result};
 pub use hal_pages::{Node, PageType, Protection, Residency, huge_page_sizes, nodes, page_size};
 
 #[cfg(unix)]
-pub use self::dma_buf::adopt_dma_buf;
+pub use self::dma_buf::{adopt_dma_buf, adopt_dma_buf_range};
 pub use self::dma_buf::{dma_heap, udmabuf};
 pub use self::host_mem::HostMem;
 pub use self::pages::residency;
@@ -47,25 +47,25 @@ use crate::driver::RawBuffer;
 use crate::storage::Region;
 
 /// The host device, unless this is a forked child.
-fn host() -> Result<Device> {
+pub(crate) fn host() -> Result<Device> {
     let host = Device::host()?;
     host.raw().check()?;
     Ok(host)
 }
 
 /// A buffer of the host device.
-fn raw_buffer(host: &Device, buffer: impl Buffer) -> RawBuffer {
+pub(crate) fn raw_buffer(host: &Device, buffer: impl Buffer) -> RawBuffer {
     RawBuffer::new(host.raw(), Kind::Host, Box::new(buffer))
 }
 
 /// The first `size` bytes of `buffer`, which are initialised, aligned elements.
-fn wrap<T: bytemuck::Pod>(host: &Device, buffer: RawBuffer, size: usize) -> Mem<T> {
+pub(crate) fn wrap<T: bytemuck::Pod>(host: &Device, buffer: RawBuffer, size: usize) -> Mem<T> {
     Mem::new(Region::foreign(host.pool(), Kind::Host, buffer, size))
 }
 
 impl<T> Mem<T> {
     /// Its buffer, if that is a `B`.
-    fn buffer_as<B: Buffer>(&self) -> Option<&B> {
+    pub(crate) fn buffer_as<B: Buffer>(&self) -> Option<&B> {
         self.region.allocation().buffer()?.downcast_ref()
     }
 }

@@ -1,13 +1,10 @@
 //! Pixel formats.
 
-use std::fmt;
-use std::str::FromStr;
+use hal::Result;
 
-use hal::{Error, Result};
+use super::{ImageLayout, PixelBlock};
 
-use super::ImageLayout;
-
-/// How the pixels of an image are stored.
+/// How the pixels of an image are stored. Samples of several bytes are little-endian.
 ///
 /// ```
 /// use memhal::ImageFormat;
@@ -61,6 +58,58 @@ pub enum ImageFormat {
     Gray8,
     /// Brightness as `f32`. Also parsed from `grey32f`.
     Gray32f,
+    /// 4:2:0 in two planes: Y, then pairs of V and U.
+    Nv21,
+    /// 4:2:2 in two planes: Y, then pairs of U and V.
+    Nv16,
+    /// 4:4:4 in two planes: Y, then pairs of U and V.
+    Nv24,
+    /// As [`Nv12`](Self::Nv12), with each sample in the high 10 bits of a `u16`.
+    P010,
+    /// Brightness or depth as `u16`.
+    Gray16,
+    /// A `u16` with 5 bits of red at the top, then 6 of green and 5 of blue.
+    Rgb565,
+    /// Red, green and blue bytes, and one that is unused.
+    Rgbx8,
+    /// Blue, green and red bytes, and one that is unused.
+    Bgrx8,
+    /// Red, green and blue as `f16`.
+    Rgb16f,
+    /// Red, green, blue and alpha as `f16`.
+    Rgba16f,
+    /// Brightness as `f16`.
+    Gray16f,
+    /// A plane each of red, green and blue bytes, as neural networks take them.
+    Rgb8Planar,
+    /// A plane each of red, green and blue as `f16`.
+    Rgb16fPlanar,
+    /// A plane each of red, green and blue as `f32`.
+    Rgb32fPlanar,
+    /// As [`BayerBggr`](Self::BayerBggr), with each sample in the low 10 bits of a `u16`.
+    BayerBggr10,
+    /// As [`BayerGbrg`](Self::BayerGbrg), with each sample in the low 10 bits of a `u16`.
+    BayerGbrg10,
+    /// As [`BayerGrbg`](Self::BayerGrbg), with each sample in the low 10 bits of a `u16`.
+    BayerGrbg10,
+    /// As [`BayerRggb`](Self::BayerRggb), with each sample in the low 10 bits of a `u16`.
+    BayerRggb10,
+    /// As [`BayerBggr`](Self::BayerBggr), with each sample in the low 12 bits of a `u16`.
+    BayerBggr12,
+    /// As [`BayerGbrg`](Self::BayerGbrg), with each sample in the low 12 bits of a `u16`.
+    BayerGbrg12,
+    /// As [`BayerGrbg`](Self::BayerGrbg), with each sample in the low 12 bits of a `u16`.
+    BayerGrbg12,
+    /// As [`BayerRggb`](Self::BayerRggb), with each sample in the low 12 bits of a `u16`.
+    BayerRggb12,
+    /// As [`BayerBggr`](Self::BayerBggr), with each sample in a `u16`.
+    BayerBggr16,
+    /// As [`BayerGbrg`](Self::BayerGbrg), with each sample in a `u16`.
+    BayerGbrg16,
+    /// As [`BayerGrbg`](Self::BayerGrbg), with each sample in a `u16`.
+    BayerGrbg16,
+    /// As [`BayerRggb`](Self::BayerRggb), with each sample in a `u16`.
+    BayerRggb16,
 }
 
 /// What the channels of an [`ImageFormat`] mean.
@@ -87,32 +136,14 @@ pub enum SampleType {
     U8,
     /// `f32`.
     F32,
+    /// `u16`.
+    U16,
+    /// IEEE half precision.
+    F16,
 }
-
-/// The unit of a plane: so many bytes for each block of pixels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Block {
-    pub(super) bytes: usize,
-    pub(super) width: usize,
-    pub(super) height: usize,
-}
-
-impl Block {
-    pub(super) const fn pixel(bytes: usize) -> Self {
-        Self { bytes, width: 1, height: 1 }
-    }
-}
-
-const ALIASES: [(&str, ImageFormat); 5] = [
-    ("yuy2", ImageFormat::Yuyv),
-    ("rgb32", ImageFormat::Rgb32f),
-    ("rgba32", ImageFormat::Rgba32f),
-    ("grey8", ImageFormat::Gray8),
-    ("grey32f", ImageFormat::Gray32f),
-];
 
 impl ImageFormat {
-    /// Every format, in the order of jetson-utils' `imageFormat`.
+    /// Every format. The first twenty are in the order of jetson-utils' `imageFormat`, and new ones come last.
     pub const ALL: &'static [ImageFormat] = &[
         Self::Rgb8,
         Self::Rgba8,
@@ -134,6 +165,32 @@ impl ImageFormat {
         Self::BayerRggb,
         Self::Gray8,
         Self::Gray32f,
+        Self::Nv21,
+        Self::Nv16,
+        Self::Nv24,
+        Self::P010,
+        Self::Gray16,
+        Self::Rgb565,
+        Self::Rgbx8,
+        Self::Bgrx8,
+        Self::Rgb16f,
+        Self::Rgba16f,
+        Self::Gray16f,
+        Self::Rgb8Planar,
+        Self::Rgb16fPlanar,
+        Self::Rgb32fPlanar,
+        Self::BayerBggr10,
+        Self::BayerGbrg10,
+        Self::BayerGrbg10,
+        Self::BayerRggb10,
+        Self::BayerBggr12,
+        Self::BayerGbrg12,
+        Self::BayerGrbg12,
+        Self::BayerRggb12,
+        Self::BayerBggr16,
+        Self::BayerGbrg16,
+        Self::BayerGrbg16,
+        Self::BayerRggb16,
     ];
 
     /// The bytes of a packed image. Shared chroma rounds up where a dimension is odd.
@@ -150,19 +207,14 @@ impl ImageFormat {
         self.facts().1
     }
 
-    /// The number of channels, alpha included.
+    /// The number of channels, with alpha or the unused one in its place.
     pub const fn channels(self) -> usize {
         self.facts().2
     }
 
-    /// What each channel of a pixel is stored as.
+    /// What each channel of a pixel is stored as. [`Rgb565`](Self::Rgb565) has all three in one `u16`.
     pub const fn sample_type(self) -> SampleType {
-        match self {
-            Self::Rgb32f | Self::Rgba32f | Self::Bgr32f | Self::Bgra32f | Self::Gray32f => {
-                SampleType::F32
-            }
-            _ => SampleType::U8,
-        }
+        self.facts().3
     }
 
     /// The bits of each pixel, with its share of the chroma.
@@ -170,71 +222,90 @@ impl ImageFormat {
         self.blocks().map(|block| block.bytes * 8 / (block.width * block.height)).sum()
     }
 
-    pub(super) const fn sample_size(self) -> usize {
+    pub(crate) const fn sample_size(self) -> usize {
         match self.sample_type() {
-            SampleType::U8 => size_of::<u8>(),
-            SampleType::F32 => size_of::<f32>(),
+            SampleType::U8 => 1,
+            SampleType::U16 | SampleType::F16 => 2,
+            SampleType::F32 => 4,
         }
     }
 
     /// The unit of each plane.
-    pub(super) fn blocks(self) -> impl Iterator<Item = Block> {
-        let chroma = |bytes| Block { bytes, width: 2, height: 2 };
+    pub(super) fn blocks(self) -> impl Iterator<Item = PixelBlock> {
+        let block = |samples, width, height| PixelBlock {
+            bytes: samples * self.sample_size(),
+            width,
+            height,
+        };
+        let one = block(1, 1, 1);
         let (first, rest, planes) = match self {
-            Self::Yuyv | Self::Yvyu | Self::Uyvy => {
-                (Block { height: 1, ..chroma(4) }, chroma(0), 1)
-            }
-            Self::I420 | Self::Yv12 => (Block::pixel(1), chroma(1), 3),
-            Self::Nv12 => (Block::pixel(1), chroma(2), 2),
-            _ => (Block::pixel(self.channels() * self.sample_size()), chroma(0), 1),
+            Self::Yuyv | Self::Yvyu | Self::Uyvy => (block(4, 2, 1), one, 1),
+            Self::I420 | Self::Yv12 => (one, block(1, 2, 2), 3),
+            Self::Nv12 | Self::Nv21 | Self::P010 => (one, block(2, 2, 2), 2),
+            Self::Nv16 => (one, block(2, 2, 1), 2),
+            Self::Nv24 => (one, block(2, 1, 1), 2),
+            Self::Rgb565 => (one, one, 1),
+            Self::Rgb8Planar | Self::Rgb16fPlanar | Self::Rgb32fPlanar => (one, one, 3),
+            _ => (block(self.channels(), 1, 1), one, 1),
         };
         [first, rest, rest].into_iter().take(planes)
     }
 
-    /// Its name, its colour model and its channels.
-    const fn facts(self) -> (&'static str, ColorModel, usize) {
+    pub(super) const fn name(self) -> &'static str {
+        self.facts().0
+    }
+
+    /// Its name, its colour model, its channels and their type.
+    const fn facts(self) -> (&'static str, ColorModel, usize, SampleType) {
         use ColorModel::{Bayer, Bgr, Gray, Rgb, Yuv};
+        use SampleType::{F16, F32, U8, U16};
         match self {
-            Self::Rgb8 => ("rgb8", Rgb, 3),
-            Self::Rgba8 => ("rgba8", Rgb, 4),
-            Self::Rgb32f => ("rgb32f", Rgb, 3),
-            Self::Rgba32f => ("rgba32f", Rgb, 4),
-            Self::Bgr8 => ("bgr8", Bgr, 3),
-            Self::Bgra8 => ("bgra8", Bgr, 4),
-            Self::Bgr32f => ("bgr32f", Bgr, 3),
-            Self::Bgra32f => ("bgra32f", Bgr, 4),
-            Self::Yuyv => ("yuyv", Yuv, 3),
-            Self::Yvyu => ("yvyu", Yuv, 3),
-            Self::Uyvy => ("uyvy", Yuv, 3),
-            Self::I420 => ("i420", Yuv, 3),
-            Self::Yv12 => ("yv12", Yuv, 3),
-            Self::Nv12 => ("nv12", Yuv, 3),
-            Self::BayerBggr => ("bayer-bggr", Bayer, 1),
-            Self::BayerGbrg => ("bayer-gbrg", Bayer, 1),
-            Self::BayerGrbg => ("bayer-grbg", Bayer, 1),
-            Self::BayerRggb => ("bayer-rggb", Bayer, 1),
-            Self::Gray8 => ("gray8", Gray, 1),
-            Self::Gray32f => ("gray32f", Gray, 1),
+            Self::Rgb8 => ("rgb8", Rgb, 3, U8),
+            Self::Rgba8 => ("rgba8", Rgb, 4, U8),
+            Self::Rgb32f => ("rgb32f", Rgb, 3, F32),
+            Self::Rgba32f => ("rgba32f", Rgb, 4, F32),
+            Self::Bgr8 => ("bgr8", Bgr, 3, U8),
+            Self::Bgra8 => ("bgra8", Bgr, 4, U8),
+            Self::Bgr32f => ("bgr32f", Bgr, 3, F32),
+            Self::Bgra32f => ("bgra32f", Bgr, 4, F32),
+            Self::Yuyv => ("yuyv", Yuv, 3, U8),
+            Self::Yvyu => ("yvyu", Yuv, 3, U8),
+            Self::Uyvy => ("uyvy", Yuv, 3, U8),
+            Self::I420 => ("i420", Yuv, 3, U8),
+            Self::Yv12 => ("yv12", Yuv, 3, U8),
+            Self::Nv12 => ("nv12", Yuv, 3, U8),
+            Self::BayerBggr => ("bayer-bggr", Bayer, 1, U8),
+            Self::BayerGbrg => ("bayer-gbrg", Bayer, 1, U8),
+            Self::BayerGrbg => ("bayer-grbg", Bayer, 1, U8),
+            Self::BayerRggb => ("bayer-rggb", Bayer, 1, U8),
+            Self::Gray8 => ("gray8", Gray, 1, U8),
+            Self::Gray32f => ("gray32f", Gray, 1, F32),
+            Self::Nv21 => ("nv21", Yuv, 3, U8),
+            Self::Nv16 => ("nv16", Yuv, 3, U8),
+            Self::Nv24 => ("nv24", Yuv, 3, U8),
+            Self::P010 => ("p010", Yuv, 3, U16),
+            Self::Gray16 => ("gray16", Gray, 1, U16),
+            Self::Rgb565 => ("rgb565", Rgb, 3, U16),
+            Self::Rgbx8 => ("rgbx8", Rgb, 4, U8),
+            Self::Bgrx8 => ("bgrx8", Bgr, 4, U8),
+            Self::Rgb16f => ("rgb16f", Rgb, 3, F16),
+            Self::Rgba16f => ("rgba16f", Rgb, 4, F16),
+            Self::Gray16f => ("gray16f", Gray, 1, F16),
+            Self::Rgb8Planar => ("rgb8-planar", Rgb, 3, U8),
+            Self::Rgb16fPlanar => ("rgb16f-planar", Rgb, 3, F16),
+            Self::Rgb32fPlanar => ("rgb32f-planar", Rgb, 3, F32),
+            Self::BayerBggr10 => ("bayer-bggr10", Bayer, 1, U16),
+            Self::BayerGbrg10 => ("bayer-gbrg10", Bayer, 1, U16),
+            Self::BayerGrbg10 => ("bayer-grbg10", Bayer, 1, U16),
+            Self::BayerRggb10 => ("bayer-rggb10", Bayer, 1, U16),
+            Self::BayerBggr12 => ("bayer-bggr12", Bayer, 1, U16),
+            Self::BayerGbrg12 => ("bayer-gbrg12", Bayer, 1, U16),
+            Self::BayerGrbg12 => ("bayer-grbg12", Bayer, 1, U16),
+            Self::BayerRggb12 => ("bayer-rggb12", Bayer, 1, U16),
+            Self::BayerBggr16 => ("bayer-bggr16", Bayer, 1, U16),
+            Self::BayerGbrg16 => ("bayer-gbrg16", Bayer, 1, U16),
+            Self::BayerGrbg16 => ("bayer-grbg16", Bayer, 1, U16),
+            Self::BayerRggb16 => ("bayer-rggb16", Bayer, 1, U16),
         }
-    }
-}
-
-impl fmt::Display for ImageFormat {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.facts().0)
-    }
-}
-
-/// Takes a name or an alias in any letter case.
-impl FromStr for ImageFormat {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let names = || Self::ALL.iter().map(|&format| (format.facts().0, format));
-        let known = names().chain(ALIASES).find(|(name, _)| name.eq_ignore_ascii_case(text));
-        known.map(|(_, format)| format).ok_or_else(|| {
-            let names: Vec<_> = names().map(|(name, _)| name).collect();
-            Error::invalid(format!("{text:?} is not an image format; use {}", names.join(", ")))
-        })
     }
 }

@@ -23,6 +23,19 @@ impl fmt::Display for Rect {
     }
 }
 
+/// The unit of a plane, for [`ImageLayout::custom`](super::ImageLayout::custom): so many bytes for each block of pixels.
+///
+/// NV12's chroma, for example, is 2 bytes for each block of 2 by 2.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PixelBlock {
+    /// The bytes of a block.
+    pub bytes: usize,
+    /// The columns of pixels in a block.
+    pub width: usize,
+    /// The rows of pixels in a block, which are one row of the plane.
+    pub height: usize,
+}
+
 /// Where a producer keeps one plane, in bytes, for
 /// [`ImageLayout::with_planes`](super::ImageLayout::with_planes).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

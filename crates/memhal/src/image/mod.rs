@@ -1,8 +1,11 @@
 //! Images: a checked [`ImageLayout`] over bytes of any kind.
 
 mod format;
+mod fourcc;
 mod geometry;
 mod layout;
+mod names;
+mod pixels;
 mod view;
 
 use std::alloc::Layout;
@@ -11,11 +14,11 @@ use bytemuck::Pod;
 use hal::Result;
 
 pub use self::format::{ColorModel, ImageFormat, SampleType};
-pub use self::geometry::{Plane, PlaneLayout, Rect};
+pub use self::geometry::{PixelBlock, Plane, PlaneLayout, Rect};
 pub use self::layout::ImageLayout;
 pub use self::view::{ImageView, ImageViewMut};
 use crate::api::{AllocOptions, Device, Mem, Refused, View, ViewMut};
-use crate::storage::Contents;
+use crate::storage::{Contents, Span};
 
 /// An image that owns its memory, of any kind and on any device.
 ///
@@ -37,7 +40,8 @@ use crate::storage::Contents;
 /// ```
 #[derive(Debug)]
 pub struct Image {
-    mem: Mem<u8>,
+    /// As many as the layout has, which is at least one.
+    buffers: Vec<Mem<u8>>,
     layout: ImageLayout,
 }
 
@@ -47,16 +51,20 @@ impl Device {
     ///
     /// # Errors
     ///
-    /// As for [`alloc`](Self::alloc).
+    /// As for [`alloc`](Self::alloc). [`Unsupported`](crate::ErrorKind::Unsupported) unless the layout is
+    /// [linear](ImageLayout::with_modifier).
     pub fn alloc_image(
         &self,
         layout: ImageLayout,
         options: impl Into<AllocOptions>,
     ) -> Result<Image> {
-        let bytes = Layout::from_size_align(layout.padded_size(), layout.alignment())
-            .map_err(|_| layout.overflow())?;
-        let mem = self.alloc_layout(bytes, options.into(), Contents::Zeros)?;
-        Ok(Image { mem, layout })
+        layout.check_linear()?;
+        let options = options.into();
+        let buffers = (0..layout.buffer_count()).map(|buffer| {
+            let bytes = Layout::from_size_align(layout.padded_size(buffer), layout.alignment());
+            self.alloc_layout(bytes.map_err(|_| layout.overflow())?, options, Contents::Zeros)
+        });
+        Ok(Image { buffers: buffers.collect::<Result<_>>()?, layout })
     }
 }
 
@@ -68,9 +76,25 @@ impl Image {
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the layout needs more bytes than there
     /// are. The memory is given back.
     pub fn new<T: Pod>(mem: Mem<T>, layout: ImageLayout) -> Result<Self, Refused<Mem<T>>> {
-        match layout.check_fits(mem.region.size()) {
-            Ok(()) => Ok(Self { mem: Mem::new(mem.region), layout }),
+        match layout.check_fits([mem.region.size()].into_iter()) {
+            Ok(()) => Ok(Self::over(Mem::new(mem.region), layout)),
             Err(error) => Err(Refused::new(error, mem)),
+        }
+    }
+
+    /// Lays `layout` over a buffer for each of its [separate planes](ImageLayout::with_separate_planes).
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) for the wrong number of buffers, or one that is too short.
+    /// They are given back.
+    pub fn from_buffers(
+        buffers: Vec<Mem<u8>>,
+        layout: ImageLayout,
+    ) -> Result<Self, Refused<Vec<Mem<u8>>>> {
+        match layout.check_fits(buffers.iter().map(Mem::len)) {
+            Ok(()) => Ok(Self { buffers, layout }),
+            Err(error) => Err(Refused::new(error, buffers)),
         }
     }
 
@@ -79,20 +103,35 @@ impl Image {
         &self.layout
     }
 
-    /// Its memory, which the layout's offsets count from.
+    /// Its memory, which the layout's offsets count from. Of several [buffers](Self::buffers), it is the first.
     pub fn mem(&self) -> &Mem<u8> {
-        &self.mem
+        &self.buffers[0]
     }
 
     /// Its memory, to write, attach, release or acquire. If it is made too short for the layout,
     /// using the image is an error.
     pub fn mem_mut(&mut self) -> &mut Mem<u8> {
-        &mut self.mem
+        &mut self.buffers[0]
     }
 
-    /// Gives up the layout.
-    pub fn into_mem(self) -> Mem<u8> {
-        self.mem
+    /// Gives up the layout. For separate planes use [`into_buffers`](Self::into_buffers): this keeps only the first.
+    pub fn into_mem(mut self) -> Mem<u8> {
+        self.buffers.swap_remove(0)
+    }
+
+    /// All its memory: one buffer, or one for each [separate plane](ImageLayout::with_separate_planes).
+    pub fn buffers(&self) -> &[Mem<u8>] {
+        &self.buffers
+    }
+
+    /// The same, to write, attach, release or acquire.
+    pub fn buffers_mut(&mut self) -> &mut [Mem<u8>] {
+        &mut self.buffers
+    }
+
+    /// Gives up the layout, and keeps every buffer.
+    pub fn into_buffers(self) -> Vec<Mem<u8>> {
+        self.buffers
     }
 
     /// The bytes from the first pixel of a plane to its last. Their
@@ -149,7 +188,7 @@ impl Image {
     ///
     /// As for [`ImageLayout::region`](ImageLayout::region).
     pub fn region_mut(&mut self, rect: Rect) -> Result<ImageViewMut<'_>> {
-        ImageViewMut::new(&mut self.mem, self.layout.region(rect)?)
+        self.region(rect).map(ImageViewMut::exclusive)
     }
 
     /// Copies an image of the same format and dimensions, with any pitches, of any kind and on any
@@ -172,16 +211,21 @@ impl Image {
     pub fn copy_region_within(&mut self, dst: Rect, src: Rect) -> Result<()> {
         ImageViewMut::from(self).copy_region_within(dst, src)
     }
+
+    /// For a `layout` of one buffer.
+    pub(crate) fn over(mem: Mem<u8>, layout: ImageLayout) -> Self {
+        Self { buffers: vec![mem], layout }
+    }
 }
 
 impl<'a> From<&'a Image> for ImageView<'a> {
     fn from(image: &'a Image) -> Self {
-        Self { bytes: View::from(&image.mem), layout: image.layout }
+        Self::over(|index| Span::of(&image.buffers[index].region), image.layout)
     }
 }
 
 impl<'a> From<&'a mut Image> for ImageViewMut<'a> {
     fn from(image: &'a mut Image) -> Self {
-        Self { bytes: ViewMut::from(&mut image.mem), layout: image.layout }
+        Self::exclusive(ImageView::from(&*image))
     }
 }

@@ -1,9 +1,12 @@
 //! Borrowed images, and copies between them.
 
+use std::marker::PhantomData;
+
 use bytemuck::Pod;
 use hal::{Error, Result, Rows};
 use smallvec::{SmallVec, smallvec};
 
+use super::pixels::MAX_PLANES;
 use super::{ImageLayout, Rect};
 use crate::api::{Stream, View, ViewMut};
 use crate::storage::Span;
@@ -23,8 +26,9 @@ use crate::transfer::{self, Op, Target};
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub struct ImageView<'a> {
-    pub(super) bytes: View<'a, u8>,
-    pub(super) layout: ImageLayout,
+    /// For each plane, the buffer that its offset counts from.
+    buffers: [View<'a, u8>; MAX_PLANES],
+    layout: ImageLayout,
 }
 
 impl<'a> ImageView<'a> {
@@ -35,8 +39,19 @@ impl<'a> ImageView<'a> {
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the layout needs more bytes than there
     /// are.
     pub fn new<T: Pod>(mem: impl Into<View<'a, T>>, layout: ImageLayout) -> Result<Self> {
-        let span = mem.into().span;
-        layout.check_fits(span.size()).map(|()| Self { bytes: View::new(span), layout })
+        Self::from_buffers([mem], layout)
+    }
+
+    /// Lays `layout` over a buffer for each of its [separate planes](ImageLayout::with_separate_planes).
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) for the wrong number of buffers, or one that is too short.
+    pub fn from_buffers<T: Pod>(
+        buffers: impl IntoIterator<Item = impl Into<View<'a, T>>>,
+        layout: ImageLayout,
+    ) -> Result<Self> {
+        Self::checked(buffers.into_iter().map(|buffer| buffer.into().span), layout)
     }
 
     /// Its geometry.
@@ -50,7 +65,7 @@ impl<'a> ImageView<'a> {
     ///
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if there is no such plane.
     pub fn plane(&self, index: usize) -> Result<View<'a, u8>> {
-        self.bytes.view(self.layout.plane(index)?.span())
+        self.plane_span(index).map(View::new)
     }
 
     /// Borrows a row for the CPU. See [`Image::row`](super::Image::row).
@@ -59,7 +74,7 @@ impl<'a> ImageView<'a> {
     ///
     /// As for [`Image::row`](super::Image::row).
     pub fn row<P: Pod>(&self, plane: usize, y: usize) -> Result<&'a [P]> {
-        self.bytes.view(self.layout.row(plane, y)?)?.cast()?.read()
+        View::<u8>::new(self.row_span(plane, y)?).cast()?.read()
     }
 
     /// A [rectangle](ImageLayout::region) of it.
@@ -68,7 +83,30 @@ impl<'a> ImageView<'a> {
     ///
     /// As for [`ImageLayout::region`](ImageLayout::region).
     pub fn region(&self, rect: Rect) -> Result<Self> {
-        Self::new(self.bytes, self.layout.region(rect)?)
+        let spans = self.buffers[..self.layout.buffer_count()].iter().map(|buffer| buffer.span);
+        Self::checked(spans, self.layout.region(rect)?)
+    }
+
+    /// `buffer` gives each of the layout's buffers, by its index.
+    pub(super) fn over(buffer: impl Fn(usize) -> Span<'a>, layout: ImageLayout) -> Self {
+        let last = layout.buffer_count() - 1;
+        Self { buffers: std::array::from_fn(|plane| View::new(buffer(plane.min(last)))), layout }
+    }
+
+    fn checked(spans: impl Iterator<Item = Span<'a>>, layout: ImageLayout) -> Result<Self> {
+        let spans: SmallVec<[_; MAX_PLANES]> = spans.collect();
+        layout.check_fits(spans.iter().map(|span| span.size()))?;
+        Ok(Self::over(|index| spans[index], layout))
+    }
+
+    fn plane_span(&self, index: usize) -> Result<Span<'a>> {
+        let bytes = self.layout.plane(index)?.span();
+        self.buffers[index].span.narrow::<u8>(bytes)
+    }
+
+    fn row_span(&self, plane: usize, y: usize) -> Result<Span<'a>> {
+        let bytes = self.layout.row(plane, y)?;
+        self.buffers[plane].span.narrow::<u8>(bytes)
     }
 }
 
@@ -78,8 +116,9 @@ impl<'a> ImageView<'a> {
 /// from a reference to it.
 #[derive(Debug)]
 pub struct ImageViewMut<'a> {
-    pub(super) bytes: ViewMut<'a, u8>,
-    pub(super) layout: ImageLayout,
+    /// Its buffers were borrowed exclusively.
+    image: ImageView<'a>,
+    borrow: PhantomData<ViewMut<'a, u8>>,
 }
 
 impl<'a> ImageViewMut<'a> {
@@ -90,13 +129,25 @@ impl<'a> ImageViewMut<'a> {
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the layout needs more bytes than there
     /// are.
     pub fn new<T: Pod>(mem: impl Into<ViewMut<'a, T>>, layout: ImageLayout) -> Result<Self> {
-        let span = mem.into().span;
-        layout.check_fits(span.size()).map(|()| Self { bytes: ViewMut::new(span), layout })
+        Self::from_buffers([mem], layout)
+    }
+
+    /// Lays `layout` over a buffer for each of its [separate planes](ImageLayout::with_separate_planes).
+    ///
+    /// # Errors
+    ///
+    /// As for [`ImageView::from_buffers`].
+    pub fn from_buffers<T: Pod>(
+        buffers: impl IntoIterator<Item = impl Into<ViewMut<'a, T>>>,
+        layout: ImageLayout,
+    ) -> Result<Self> {
+        ImageView::checked(buffers.into_iter().map(|buffer| buffer.into().span), layout)
+            .map(Self::exclusive)
     }
 
     /// Its geometry.
     pub fn layout(&self) -> &ImageLayout {
-        &self.layout
+        &self.image.layout
     }
 
     /// The bytes of a plane. See [`Image::plane_mut`](super::Image::plane_mut).
@@ -123,7 +174,7 @@ impl<'a> ImageViewMut<'a> {
     ///
     /// As for [`ImageLayout::region`](ImageLayout::region).
     pub fn region_mut(&mut self, rect: Rect) -> Result<ImageViewMut<'_>> {
-        ImageViewMut::new(&mut self.bytes, self.layout.region(rect)?)
+        self.image.region(rect).map(Self::exclusive)
     }
 
     /// Copies another image. See [`Image::copy_from`](super::Image::copy_from).
@@ -132,8 +183,7 @@ impl<'a> ImageViewMut<'a> {
     ///
     /// As for [`Image::copy_from`](super::Image::copy_from).
     pub fn copy_from<'s>(&mut self, src: impl Into<ImageView<'s>>) -> Result<()> {
-        let src = src.into();
-        plan((self.bytes.span, &self.layout), (src.bytes.span, &src.layout))?
+        plan(&self.image, &src.into())?
             .iter()
             .try_for_each(|op| transfer::execute(op, Target::Caller))
     }
@@ -145,8 +195,8 @@ impl<'a> ImageViewMut<'a> {
     ///
     /// As for [`Image::copy_region_within`](super::Image::copy_region_within).
     pub fn copy_region_within(&mut self, dst: Rect, src: Rect) -> Result<()> {
-        let (to, from) = (self.layout.region(dst)?, self.layout.region(src)?);
-        if to.is_same_picture(&from)
+        let (to, from) = (self.image.region(dst)?, self.image.region(src)?);
+        if to.layout.is_same_picture(&from.layout)
             && dst.x.abs_diff(src.x) < src.width
             && dst.y.abs_diff(src.y) < src.height
         {
@@ -154,19 +204,20 @@ impl<'a> ImageViewMut<'a> {
                 "cannot copy {src} to {dst}: they overlap; copy through another image"
             )));
         }
-        plan((self.bytes.span, &to), (self.bytes.span, &from))?
-            .iter()
-            .try_for_each(|op| transfer::execute(op, Target::Caller))
+        plan(&to, &from)?.iter().try_for_each(|op| transfer::execute(op, Target::Caller))
+    }
+
+    /// For a view whose buffers the caller has borrowed exclusively.
+    pub(super) fn exclusive(image: ImageView<'a>) -> Self {
+        Self { image, borrow: PhantomData }
     }
 
     pub(super) fn into_plane(self, index: usize) -> Result<ViewMut<'a, u8>> {
-        self.bytes.span.narrow::<u8>(self.layout.plane(index)?.span()).map(ViewMut::new)
+        self.image.plane_span(index).map(ViewMut::new)
     }
 
     pub(super) fn into_row<P: Pod>(self, plane: usize, y: usize) -> Result<&'a mut [P]> {
-        ViewMut::<u8>::new(self.bytes.span.narrow::<u8>(self.layout.row(plane, y)?)?)
-            .cast()?
-            .write()
+        ViewMut::<u8>::new(self.image.row_span(plane, y)?).cast()?.write()
     }
 }
 
@@ -183,32 +234,29 @@ impl Stream {
         dst: impl Into<ImageViewMut<'d>>,
         src: impl Into<ImageView<'s>>,
     ) -> Result<()> {
-        let (dst, src) = (dst.into(), src.into());
-        plan((dst.bytes.span, &dst.layout), (src.bytes.span, &src.layout))?
-            .iter()
-            .try_for_each(|op| self.execute(op))
+        plan(&dst.into().image, &src.into())?.iter().try_for_each(|op| self.execute(op))
     }
 }
 
 /// A copy for each plane, all checked before any is made.
-fn plan<'a>(
-    (dst, to): (Span<'a>, &ImageLayout),
-    (src, from): (Span<'a>, &ImageLayout),
-) -> Result<SmallVec<[Op<'a>; 3]>> {
+fn plan<'a>(dst: &ImageView<'a>, src: &ImageView<'a>) -> Result<SmallVec<[Op<'a>; 3]>> {
+    let (to, from) = (&dst.layout, &src.layout);
+    to.check_linear().and(from.check_linear())?;
     if !to.is_same_picture(from) {
         return Err(Error::invalid(format!(
             "cannot copy {from} into {to}: a copy neither converts nor scales"
         )));
     }
     if let Some((to, from)) = to.as_one_run().zip(from.as_one_run()) {
+        let (dst, src) = (dst.buffers[0].span, src.buffers[0].span);
         return Ok(smallvec![Op::flat::<u8>(dst.narrow::<u8>(to)?, src.narrow::<u8>(from)?)?]);
     }
-    let planes = to.planes().iter().zip(from.planes());
+    let planes = to.planes().iter().zip(from.planes()).enumerate();
     planes
-        .map(|(to, from)| {
+        .map(|(index, (to, from))| {
             let (width, height) = (to.row_size(), to.rows());
             let rows = Rows { width, height, dst_pitch: to.pitch(), src_pitch: from.pitch() };
-            Op::rows::<u8>(dst.narrow::<u8>(to.span())?, src.narrow::<u8>(from.span())?, rows)
+            Op::rows::<u8>(dst.plane_span(index)?, src.plane_span(index)?, rows)
         })
         .collect()
 }
@@ -221,12 +269,12 @@ impl<'a> From<&ImageView<'a>> for ImageView<'a> {
 
 impl<'a> From<&'a ImageViewMut<'_>> for ImageView<'a> {
     fn from(view: &'a ImageViewMut<'_>) -> Self {
-        Self { bytes: View::from(&view.bytes), layout: view.layout }
+        view.image
     }
 }
 
 impl<'a> From<&'a mut ImageViewMut<'_>> for ImageViewMut<'a> {
     fn from(view: &'a mut ImageViewMut<'_>) -> Self {
-        Self { bytes: ViewMut::from(&mut view.bytes), layout: view.layout }
+        Self::exclusive(view.image)
     }
 }

@@ -98,6 +98,7 @@ impl Fence {
         match self.target() {
             Fence::Stream { epoch, sequence } => epoch.outcome(*sequence),
             Fence::Host(flag) => flag.outcome(),
+            Fence::Foreign(foreign) => foreign.outcome(),
             Fence::Unproven(error) => Err(error.clone()),
             _ => Ok(()),
         }

@@ -1,7 +1,6 @@
 //! Fences that something outside memhal signals, such as another driver's on a dma-buf.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use hal::{Access, Result};
 
@@ -14,27 +13,38 @@ pub(crate) trait ForeignFence: Send + Sync {
     fn poll(&self) -> Result<bool>;
 
     fn wait(&self) -> Result<()>;
+
+    /// An error if its work failed. It has signalled.
+    fn outcome(&self) -> Result<()> {
+        Ok(())
+    }
 }
 
-/// A foreign fence, and whether it has been seen to signal.
+/// A foreign fence, and its outcome once it has been seen to signal.
 pub(crate) struct Foreign {
     fence: Box<dyn ForeignFence>,
-    has_signalled: AtomicBool,
+    outcome: OnceLock<Result<()>>,
 }
 
 impl Foreign {
     pub(super) fn has_signalled(&self) -> bool {
-        self.has_signalled.load(Ordering::Acquire)
+        self.outcome.get().is_some()
+    }
+
+    pub(super) fn outcome(&self) -> Result<()> {
+        self.outcome.get().cloned().unwrap_or(Ok(()))
     }
 
     pub(super) fn poll(&self) -> Result<bool> {
         let has_signalled = self.fence.poll()?;
-        self.has_signalled.fetch_or(has_signalled, Ordering::Release);
+        if has_signalled {
+            _ = self.outcome.set(self.fence.outcome());
+        }
         Ok(has_signalled)
     }
 
     pub(super) fn wait(&self) -> Result<()> {
-        self.fence.wait().map(|()| self.has_signalled.store(true, Ordering::Release))
+        self.fence.wait().map(|()| _ = self.outcome.set(self.fence.outcome()))
     }
 }
 
@@ -51,13 +61,62 @@ impl ForeignFence for Implicit {
     }
 }
 
+#[cfg(any(target_os = "linux", target_os = "android"))]
+impl ForeignFence for hal_pages::SyncFile {
+    fn poll(&self) -> Result<bool> {
+        self.poll()
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.wait()
+    }
+
+    fn outcome(&self) -> Result<()> {
+        self.outcome()
+    }
+}
+
 impl Fence {
     pub(crate) fn foreign(fence: impl ForeignFence + 'static) -> Self {
-        Self::Foreign(Arc::new(Foreign { fence: Box::new(fence), has_signalled: false.into() }))
+        Self::Foreign(Arc::new(Foreign { fence: Box::new(fence), outcome: OnceLock::new() }))
     }
 
     /// The end of other drivers' work on `buffer` that conflicts with `access`.
     pub(crate) fn implicit(buffer: &Arc<RawBuffer>, access: Access) -> Self {
         Self::foreign(Implicit(Arc::clone(buffer), access))
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use hal::Error;
+
+    use super::*;
+    use crate::order::{Fences, Queued, Tracker, Zeroing};
+
+    /// No driver in the guest can signal an error.
+    struct Failed;
+
+    impl ForeignFence for Failed {
+        fn poll(&self) -> Result<bool> {
+            Ok(true)
+        }
+
+        fn wait(&self) -> Result<()> {
+            Ok(())
+        }
+
+        fn outcome(&self) -> Result<()> {
+            Err(Error::invalid("the frame is torn"))
+        }
+    }
+
+    #[test]
+    fn an_outside_writers_failure_stops_reads_until_the_frame_goes_back() {
+        let mut tracker = Tracker::new(Fences::new(), Zeroing::Done);
+        tracker.record(Access::Write, &Fence::foreign(Failed), Queued::Part);
+        assert!(tracker.poll(Access::Read).unwrap_err().to_string().contains("torn"));
+        tracker.forgive_foreign_writes();
+        assert!(tracker.poll(Access::Write).unwrap());
     }
 }

@@ -256,6 +256,16 @@ impl Tracker {
         });
     }
 
+    /// Keeps waiting for outside writers, and stops caring how they fare: one is about to replace their bytes.
+    pub(crate) fn forgive_foreign_writes(&mut self) {
+        self.update(|all| {
+            for fence in std::mem::take(&mut all.writes).iter().cloned() {
+                let is_foreign = matches!(fence, Fence::Foreign(_));
+                if is_foreign { &mut all.reads } else { &mut all.writes }.insert(fence);
+            }
+        });
+    }
+
     /// Counts all outstanding work as writes, for memory whose work the caller has been ordering.
     pub(crate) fn treat_reads_as_writes(&mut self) {
         let mut work = self.take_work();

@@ -17,6 +17,10 @@ impl Alias {
         Span::of(&self.0)
     }
 
+    pub(crate) fn region(&self) -> &Region {
+        &self.0
+    }
+
     pub(crate) fn tracker(&self) -> &Tracker {
         &self.0.tracker
     }

@@ -17,12 +17,13 @@ pub(crate) enum Restriction {
     ReadOnlyTensor,
     WriteProtected,
     Protected,
-    Released,
+    /// An outside device has this access.
+    Released(Access),
 }
 
 impl Restriction {
     fn allows_reads(self) -> bool {
-        !matches!(self, Self::Protected | Self::Released)
+        !matches!(self, Self::Protected | Self::Released(Access::Write))
     }
 
     pub(crate) fn error(self) -> Error {
@@ -34,7 +35,10 @@ impl Restriction {
             Self::ReadOnlyTensor => "this memory came from a read-only tensor; copy it first",
             Self::WriteProtected => "the memory is read-only; allow writing with Mem::protect",
             Self::Protected => "the memory is protected; allow access with Mem::protect",
-            Self::Released => {
+            Self::Released(Access::Read) => {
+                "the memory has been released for an outside device to read; take it back with Mem::acquire_external"
+            }
+            Self::Released(Access::Write) => {
                 "the memory has been released to an outside device; take it back with Mem::acquire_external"
             }
         })
@@ -172,9 +176,13 @@ impl Allocation {
         };
     }
 
+    /// What an outside device may do with it for now.
     #[inline]
-    pub(crate) fn is_released(&self) -> bool {
-        self.restriction == Some(Restriction::Released)
+    pub(crate) fn released_for(&self) -> Option<Access> {
+        match self.restriction {
+            Some(Restriction::Released(access)) => Some(access),
+            _ => None,
+        }
     }
 
     /// Returns true if its parts may be used at the same time.
@@ -254,11 +262,13 @@ impl Allocation {
 
     fn free_unpooled(&mut self, mut block: Box<Block>) {
         // Other devices may use a dma-buf as soon as this drop returns, and the free may come later.
-        if block.buffer.is_dma_buf()
+        // A job that was left behind may still need a mapping that moves.
+        if block.buffer.has_system_handle()
+            && (block.buffer.fixed_address().is_some() || block.work.have_ended())
             // SAFETY: the allocation is being dropped, so no borrow is left.
             && let Err(error) = unsafe { block.buffer.end_cpu_access(Access::Write) }
         {
-            tracing::warn!(%error, "cannot end the CPU's access to a dropped dma-buf");
+            tracing::warn!(%error, "cannot end the CPU's access to dropped memory");
         }
         // Detaching can wait for its whole device, which must hold up no other device's frees.
         let work = block.work.clone();
@@ -275,7 +285,7 @@ impl Allocation {
         self.handle.free_unpooled(self.kind, block, attachments_left);
     }
 
-    /// The outside device knows the memory by its address, and may write there at any time.
+    /// The outside device knows the memory by its address, and may use it at any time.
     #[cold]
     fn leak_released(&mut self, block: Box<Block>) {
         sys::leak((block, std::mem::take(&mut self.attachments)));
@@ -294,8 +304,7 @@ impl Drop for Allocation {
         let Some(block) = self.block.take() else { return };
         if fork::is_child() {
             std::mem::forget((block, std::mem::take(&mut self.attachments)));
-        } else if self.is_released() && !block.buffer.is_dma_buf() {
-            // The kernel keeps a dma-buf for its other users.
+        } else if self.released_for().is_some() && !block.buffer.has_system_handle() {
             self.leak_released(block);
         } else if block.is_pooled() {
             self.handle.free(self.kind, block);

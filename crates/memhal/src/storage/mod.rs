@@ -14,3 +14,5 @@ pub(crate) use allocate::{Contents, Options, layout_of};
 pub(crate) use allocation::{Allocation, Restriction, Sharing};
 pub(crate) use region::Region;
 pub(crate) use span::Span;
+#[cfg(unix)]
+pub(crate) use span::checked_range;

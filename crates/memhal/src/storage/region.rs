@@ -95,6 +95,12 @@ impl Region {
         result
     }
 
+    /// Forgets the bytes outside `range`, which is within it. Its allocation keeps them.
+    #[cfg(unix)]
+    pub(crate) fn narrow(&mut self, range: std::ops::Range<usize>) {
+        (self.offset, self.size) = (self.offset + range.start, range.len());
+    }
+
     /// Forgets the bytes beyond `size`, which its allocation keeps.
     pub(crate) fn truncate(&mut self, size: usize) {
         self.size = self.size.min(size);

@@ -66,7 +66,7 @@ impl<'a> Span<'a> {
     /// The elements in `range`.
     #[inline]
     pub(crate) fn narrow<T>(self, range: impl RangeBounds<usize>) -> Result<Self> {
-        let Range { start, end } = resolve(range, self.len::<T>())?;
+        let Range { start, end } = checked_range(range, self.len::<T>())?;
         let element = size_of::<T>();
         Ok(Self { start: self.start + start * element, size: (end - start) * element, ..self })
     }
@@ -224,7 +224,7 @@ impl<'a> Span<'a> {
 }
 
 #[inline]
-fn resolve(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
+pub(crate) fn checked_range(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
     let start = match range.start_bound() {
         Bound::Included(&start) => start as u128,
         Bound::Excluded(&start) => start as u128 + 1,

@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 
 use hal::{Access, Error, Result};
 
-use super::{Target, acquire, acquire_whole};
+use super::{Target, acquire};
 use crate::storage::{Allocation, Region, Sharing, Span};
 
 /// Borrows `span` for the CPU, after waiting for conflicting work.
@@ -85,14 +85,4 @@ pub(crate) fn end_device_access(region: &Region, access: Access) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// Waits for all work on `region`, and makes what was written visible outside memhal.
-pub(crate) fn hand_over(region: &mut Region) -> Result<&mut Allocation> {
-    if let Some(buffer) = acquire_whole(region)?.buffer() {
-        // SAFETY: the region is borrowed exclusively, and is its allocation's only one.
-        unsafe { buffer.end_cpu_access(Access::Write) }?;
-    }
-    end_device_access(region, Access::Write)?;
-    region.allocation_mut()
 }

@@ -24,6 +24,7 @@ mod executor;
 mod facts;
 pub(crate) mod file;
 mod fill;
+mod hand_over;
 mod observe;
 mod offload;
 mod op;
@@ -43,8 +44,9 @@ pub(crate) use acquire::{acquire, acquire_whole};
 pub(crate) use batch::Batch;
 #[cfg(any(target_os = "linux", target_os = "android"))]
 pub(crate) use cpu_access::borrow_trusting;
-pub(crate) use cpu_access::{borrow, end_cpu_access, hand_over};
+pub(crate) use cpu_access::{borrow, end_cpu_access};
 pub(crate) use executor::{copy_flat, execute, route, to_vec};
+pub(crate) use hand_over::{hand_over, queue_hand_over};
 pub(crate) use offload::{offload, ready};
 pub(crate) use op::Op;
 pub use plan::Route;

@@ -18,7 +18,7 @@ fn planes(layout: ImageLayout) -> Vec<[usize; 4]> {
 }
 
 #[test]
-fn the_twenty_formats_have_their_names_depths_and_odd_sizes() {
+fn the_first_twenty_formats_have_their_names_depths_and_odd_sizes() {
     use ColorModel::{Bayer, Bgr, Gray, Rgb, Yuv};
     let expected = [
         ("rgb8", Rgb, 24, 3, 27),
@@ -42,7 +42,6 @@ fn the_twenty_formats_have_their_names_depths_and_odd_sizes() {
         ("gray8", Gray, 8, 1, 9),
         ("gray32f", Gray, 32, 1, 36),
     ];
-    assert_eq!(ImageFormat::ALL.len(), expected.len());
     for (&format, (name, model, bits, channels, size)) in ImageFormat::ALL.iter().zip(expected) {
         assert_eq!(format.to_string(), name);
         assert_eq!(name.to_uppercase().parse::<ImageFormat>().unwrap(), format);
@@ -62,7 +61,7 @@ fn aliases_parse_and_an_unknown_name_lists_the_formats() {
     let parsed = ["YUY2", "rgb32", "Rgba32", "grey8", "GREY32F"]
         .map(|alias| alias.parse::<ImageFormat>().unwrap().to_string());
     assert_eq!(parsed, ["yuyv", "rgb32f", "rgba32f", "gray8", "gray32f"]);
-    let message = refused("nv21".parse::<ImageFormat>(), INVALID, "\"nv21\"").to_string();
+    let message = refused("nv99".parse::<ImageFormat>(), INVALID, "\"nv99\"").to_string();
     assert!(ImageFormat::ALL.iter().all(|format| message.contains(&format.to_string())));
 }
 
@@ -145,5 +144,59 @@ proptest! {
             }
             prop_assert_eq!(is_used.last(), Some(&true));
         }
+    }
+}
+
+#[test]
+fn the_later_formats_have_their_samples_and_odd_sizes() {
+    use SampleType::{F16, F32, U8, U16};
+    let named = [
+        ("nv21", U8, 17),
+        ("nv16", U8, 21),
+        ("nv24", U8, 27),
+        ("p010", U16, 34),
+        ("gray16", U16, 18),
+        ("rgb565", U16, 18),
+        ("rgbx8", U8, 36),
+        ("bgrx8", U8, 36),
+        ("rgb16f", F16, 54),
+        ("rgba16f", F16, 72),
+        ("gray16f", F16, 18),
+        ("rgb8-planar", U8, 27),
+        ("rgb16f-planar", F16, 54),
+        ("rgb32f-planar", F32, 108),
+    ];
+    let bayer = [10, 12, 16].map(|bits| {
+        ["bggr", "gbrg", "grbg", "rggb"].map(|order| (format!("bayer-{order}{bits}"), U16, 18))
+    });
+    let expected = named.map(|(name, sample, size)| (name.to_owned(), sample, size));
+    let found = ImageFormat::ALL[20..]
+        .iter()
+        .map(|it| (it.to_string(), it.sample_type(), it.size(3, 3).unwrap()));
+    assert_eq!(Vec::from_iter(found), [&expected, bayer.as_flattened()].concat());
+    assert_eq!(planes(layout("rgb16f-planar", 3, 2)), [[0, 6, 6, 2], [12, 6, 6, 2], [24, 6, 6, 2]]);
+    refused(layout("bayer-rggb12", 8, 8).region(rect(1, 0, 2, 2)), INVALID, "odd corner");
+}
+
+#[test]
+fn one_pitch_places_every_plane_as_v4l2_does() {
+    let pitched = |name, width, pitch| planes(layout(name, width, 2).with_pitch(pitch).unwrap());
+    assert_eq!(pitched("nv12", 6, 16), [[0, 16, 6, 2], [32, 16, 6, 1]]);
+    assert_eq!(pitched("nv12", 5, 5), [[0, 5, 5, 2], [10, 6, 6, 1]]);
+    assert_eq!(pitched("i420", 6, 16), [[0, 16, 6, 2], [32, 8, 3, 1], [40, 8, 3, 1]]);
+    assert_eq!(pitched("nv24", 6, 16), [[0, 16, 6, 2], [32, 32, 12, 2]]);
+    refused(layout("nv12", 6, 2).with_pitch(5), INVALID, "pitch of plane 0 is 5");
+    refused(layout("nv24", 6, 2).with_pitch(usize::MAX), ErrorKind::TooLarge, "overflows");
+}
+
+#[test]
+fn custom_planes_round_up_to_their_blocks_and_are_never_cut() {
+    let block = |bytes, width, height| memhal::PixelBlock { bytes, width, height };
+    let nv15 = ImageLayout::custom(&[block(5, 4, 1), block(5, 4, 2)], 10, 3).unwrap();
+    assert_eq!((nv15.format(), planes(nv15)), (None, vec![[0, 15, 15, 3], [45, 15, 15, 2]]));
+    assert_eq!(planes(nv15.region(rect(4, 2, 6, 1)).unwrap()), [[35, 15, 10, 1], [65, 15, 10, 1]]);
+    refused(nv15.region(rect(2, 0, 4, 2)), INVALID, "cut through the blocks");
+    for blocks in [&[][..], &[block(1, 1, 1); 5], &[block(1, 0, 1)], &[block(1 << 16, 1, 1)]] {
+        refused(ImageLayout::custom(blocks, 4, 4), INVALID, "from 1 to");
     }
 }

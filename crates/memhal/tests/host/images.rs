@@ -138,3 +138,54 @@ fn empty_images_are_allocated_and_copied() {
         assert!(image.plane(2).unwrap().is_empty());
     }
 }
+
+#[test]
+fn planes_in_separate_buffers_copy_to_and_from_one() {
+    let whole = packed(ImageFormat::I420, 7, 5);
+    let apart = whole.with_separate_planes(&[(3, 8), (0, 4), (0, 16)].map(plane)).unwrap();
+    let (src, bytes) = noise(whole, Kind::Device);
+    let mut frame = host().alloc_image(apart, Kind::Pinned).unwrap();
+    assert_eq!(Vec::from_iter(frame.buffers().iter().map(|it| it.len())), [43, 12, 48]);
+    host().stream().unwrap().copy_image(&mut frame, &src).unwrap();
+    assert_eq!(frame.row::<u8>(2, 1).unwrap(), &bytes[35 + 12 + 4..][..4]);
+    assert_eq!(frame.region(rect(2, 2, 2, 2)).unwrap().row::<u8>(1, 0).unwrap(), [bytes[35 + 5]]);
+
+    let mut buffers = frame.into_buffers();
+    let mut back = vec![0_u8; whole.size()];
+    ImageViewMut::new(&mut back, whole)
+        .unwrap()
+        .copy_from(ImageView::from_buffers(&buffers, apart).unwrap())
+        .unwrap();
+    assert_eq!(back, bytes);
+
+    refused(ImageView::new(&back, apart), ErrorKind::InvalidArgument, "3 buffers, but 1");
+    buffers.swap(1, 2);
+    let (error, buffers) = Image::from_buffers(buffers, apart).unwrap_err().into_parts();
+    assert!(error.to_string().contains("buffer 2 has 12") && buffers.len() == 3, "{error}");
+}
+
+#[test]
+fn a_tiled_or_compressed_image_is_never_read_as_rows() {
+    const AFBC: u64 = 8 << 56 | 1;
+    let linear = packed(ImageFormat::Nv12, 8, 8);
+    let (mut plain, bytes) = noise(linear, Kind::Host);
+    for modifier in [AFBC, (1 << 56) - 1] {
+        let layout = linear.with_modifier(modifier);
+        let mut tiled = Image::new(host().upload(&[7_u8; 50]).unwrap(), layout).unwrap();
+        for result in [
+            tiled.row::<u8>(0, 0).map(drop),
+            tiled.row_mut::<u8>(0, 0).map(drop),
+            tiled.plane(1).map(drop),
+            tiled.region(rect(0, 0, 2, 2)).map(drop),
+            tiled.copy_from(&plain),
+            plain.copy_from(&tiled),
+            host().stream().unwrap().copy_image(&mut plain, &tiled),
+            layout.pitched(64).map(drop),
+            host().alloc_image(layout, Kind::Host).map(drop),
+        ] {
+            refused(result, ErrorKind::Unsupported, "tiled or compressed");
+        }
+        assert_eq!(tiled.mem().to_vec().unwrap(), [7; 50]);
+    }
+    assert_eq!((plain.mem().to_vec().unwrap(), linear.with_modifier(0)), (bytes, linear));
+}

@@ -7,6 +7,7 @@
 
 mod card;
 mod external;
+mod format_names;
 mod geometry;
 #[cfg(target_os = "linux")]
 mod guest;

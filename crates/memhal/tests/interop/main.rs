@@ -3,4 +3,5 @@
 
 mod cudarc_019;
 mod dlpack;
+mod dlpack_images;
 mod dlpack_mapped;

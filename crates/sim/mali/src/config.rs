@@ -10,6 +10,7 @@ pub(crate) enum Profile {
     Of2019,
     Version1_0,
     Version1_1,
+    Android,
     Khronos,
 }
 
@@ -36,6 +37,7 @@ impl Profile {
                     ("2019", Of2019),
                     ("1.0.0", Version1_0),
                     ("1.1.0", Version1_1),
+                    ("android", Android),
                     ("khronos", Khronos),
                 ],
             )
@@ -45,7 +47,7 @@ impl Profile {
 
     /// Whether it is from before sub-buffers of imports and the consistency key.
     pub(crate) fn is_old(self) -> bool {
-        matches!(self, Self::Bare | Self::Of2019)
+        matches!(self, Self::Bare | Self::Of2019 | Self::Android)
     }
 }
 

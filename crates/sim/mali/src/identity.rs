@@ -68,7 +68,7 @@ pub(crate) unsafe extern "C" fn device_info(
 ) -> cl_int {
     let (product, release, version, import_version) = match Profile::get() {
         Profile::Bare => ("Mali-G72", "r10p0", "2.0", None),
-        Profile::Of2019 => ("Mali-G76", "r20p0", "2.0", None),
+        Profile::Of2019 | Profile::Android => ("Mali-G76", "r20p0", "2.0", None),
         Profile::Version1_0 => ("Mali-G610", "import 1.0.0", "3.0", Some(0x40_0000)),
         Profile::Version1_1 => ("Mali", "import 1.1.0", "3.0", Some(0x40_1000)),
         Profile::Khronos => ("GPU", "external memory", "3.0", None),
@@ -79,6 +79,9 @@ pub(crate) unsafe extern "C" fn device_info(
         CL_DEVICE_VERSION => text(&format!("OpenCL {version} {release}")),
         CL_DEVICE_EXTENSIONS if Profile::get() == Profile::Bare => text(&EXTENSIONS[..3].join(" ")),
         CL_DEVICE_EXTENSIONS if Profile::get() == Profile::Khronos => text(KHRONOS_EXTENSIONS),
+        CL_DEVICE_EXTENSIONS if Profile::get() == Profile::Android => {
+            text(&(EXTENSIONS.join(" ") + " cl_arm_import_memory_android_hardware_buffer"))
+        }
         CL_DEVICE_UUID_KHR => external::UUID.into(),
         CL_DEVICE_EXTENSIONS => text(&EXTENSIONS.join(" ")),
         CL_DEVICE_EXTENSIONS_WITH_VERSION => match import_version {

@@ -11,6 +11,7 @@ use opencl_sys::*;
 
 use crate::buffer::{Buffer, Storage};
 use crate::config::{Fault, Profile};
+use crate::hardware_buffer;
 use crate::identity::CACHE_LINE;
 use crate::layer::{Result, lock, pointer, require, violation};
 use crate::pages::{self, Pages};
@@ -25,8 +26,9 @@ const HOST_ACCESS: cl_mem_flags =
 /// Imported memory.
 pub(crate) struct Import {
     addresses: Range<usize>,
-    /// The layer's own mapping, if it is a dma-buf.
-    _dma_buf: Option<Pages>,
+    /// The layer's own mapping, unless it is host memory.
+    _mapping: Option<Pages>,
+    _hardware_buffer: Option<hardware_buffer::Reference>,
     watch: Mutex<Watch>,
 }
 
@@ -96,19 +98,30 @@ pub(crate) unsafe extern "C" fn import(
         require(valid_flags && !memory.is_null(), CL_INVALID_VALUE)?;
         require(size > 0, CL_INVALID_BUFFER_SIZE)?;
         // SAFETY: the list is the application's.
-        let is_dma_buf = unsafe { is_dma_buf(properties) }?;
+        let import_type = unsafe { import_type(properties) }?;
         if Fault::NullImport.is_on() {
             return Ok(null_mut());
         }
         require(!Fault::RefusedImport.is_on(), CL_OUT_OF_HOST_MEMORY)?;
 
-        let dma_buf = is_dma_buf.then(|| map_dma_buf(memory, size)).transpose()?;
-        let addresses = match &dma_buf {
+        let (mapping, _hardware_buffer) = match import_type {
+            CL_IMPORT_TYPE_DMA_BUF_ARM => (Some(map_dma_buf(memory, size)?), None),
+            CL_IMPORT_TYPE_ANDROID_HARDWARE_BUFFER_ARM => {
+                // A smaller size would do too, but no caller knows that of the whole.
+                require(size == usize::MAX, CL_INVALID_BUFFER_SIZE)?;
+                // SAFETY: the application says that it is a hardware buffer.
+                let (pages, reference) = unsafe { hardware_buffer::map(memory) }?;
+                (Some(pages), Some(reference))
+            }
+            _ => (None, None),
+        };
+        let addresses = match &mapping {
             Some(pages) => pages.0.clone(),
             None => check_host_memory(memory as usize, size, flags)?,
         };
-        let host = addresses.start as *mut c_void;
-        let import = Import { addresses, _dma_buf: dma_buf, watch: Mutex::default() };
+        let (host, size) = (addresses.start as *mut c_void, addresses.len());
+        let import =
+            Import { addresses, _mapping: mapping, _hardware_buffer, watch: Mutex::default() };
         let storage = Storage { flags, import: Some(import), ..Storage::default() };
         let in_place = flags & DEVICE_ACCESS | CL_MEM_USE_HOST_PTR;
         // SAFETY: `size` bytes are mapped there, and the application must keep them so.
@@ -126,14 +139,19 @@ pub(crate) unsafe extern "C" fn import(
 /// # Safety
 ///
 /// `list` is null, or pairs ended by a zero.
-unsafe fn is_dma_buf(mut list: *const isize) -> Result<bool> {
-    let (mut keys, mut is_dma_buf) = (Vec::new(), false);
+unsafe fn import_type(mut list: *const isize) -> Result<isize> {
+    let (mut keys, mut import_type) = (Vec::new(), CL_IMPORT_TYPE_HOST_ARM);
     // SAFETY: a key that is not zero has a value and another key behind it.
     while let Some(&key) = unsafe { list.as_ref() }.filter(|&&key| key != 0) {
         // SAFETY: as above.
         match (key, unsafe { *list.add(1) }) {
             _ if keys.contains(&key) => return Err(CL_INVALID_PROPERTY),
-            (CL_IMPORT_TYPE_ARM, CL_IMPORT_TYPE_DMA_BUF_ARM) => is_dma_buf = true,
+            (CL_IMPORT_TYPE_ARM, named @ CL_IMPORT_TYPE_DMA_BUF_ARM) => import_type = named,
+            (CL_IMPORT_TYPE_ARM, named @ CL_IMPORT_TYPE_ANDROID_HARDWARE_BUFFER_ARM)
+                if Profile::get() == Profile::Android =>
+            {
+                import_type = named
+            }
             (CL_IMPORT_TYPE_ARM, CL_IMPORT_TYPE_HOST_ARM) | (CL_IMPORT_TYPE_PROTECTED_ARM, 0) => {}
             (CL_IMPORT_DMA_BUF_DATA_CONSISTENCY_WITH_HOST_ARM, 0 | 1)
                 if !Profile::get().is_old() => {}
@@ -143,8 +161,8 @@ unsafe fn is_dma_buf(mut list: *const isize) -> Result<bool> {
         list = list.wrapping_add(2);
     }
     let consistency = keys.contains(&CL_IMPORT_DMA_BUF_DATA_CONSISTENCY_WITH_HOST_ARM);
-    require(is_dma_buf || !consistency, CL_INVALID_PROPERTY)?;
-    Ok(is_dma_buf)
+    require(import_type == CL_IMPORT_TYPE_DMA_BUF_ARM || !consistency, CL_INVALID_PROPERTY)?;
+    Ok(import_type)
 }
 
 fn check_host_memory(start: usize, size: usize, flags: cl_mem_flags) -> Result<Range<usize>> {

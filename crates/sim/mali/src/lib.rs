@@ -14,12 +14,13 @@
 //!
 //! Put the library's path in `OPENCL_LAYERS`. [`PROFILE`] chooses the driver, and [`FAULT`] a fault.
 
-#![cfg(target_os = "linux")]
+#![cfg(any(target_os = "linux", target_os = "android"))]
 
 mod buffer;
 mod command;
 mod config;
 mod external;
+mod hardware_buffer;
 mod identity;
 mod import;
 mod kernel;
@@ -28,11 +29,12 @@ mod map;
 mod pages;
 mod transfer;
 
-/// The variable that chooses the driver: `bare`, `2019`, `1.0.0` (the default), `1.1.0` or `khronos`.
+/// The variable that chooses the driver: `bare`, `2019`, `1.0.0` (the default), `1.1.0`, `android` or `khronos`.
 ///
 /// The numbers are versions of the extension, and 1.1.0 lifts the ban on commands. The driver of
 /// 2019 also refuses sub-buffers of imports, the consistency key, and the query for versions.
 /// `bare` is the same, and lists `cl_arm_import_memory` without the strings that name its types.
+/// `android` is `2019` with the import of hardware buffers.
 /// `khronos` stands for no real driver: it has `cl_khr_external_memory` in place of Arm's extension.
 pub const PROFILE: &str = "SIM_MALI_PROFILE";
 

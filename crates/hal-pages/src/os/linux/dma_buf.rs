@@ -16,7 +16,8 @@ use crate::system::read_number;
 const HEAPS: &str = "/dev/dma_heap";
 
 /// The file systems that dma-bufs belong to: their own, and before Linux 5.3 the anonymous one.
-const FILE_SYSTEMS: [i128; 2] = [0x444d_4142, 0x0904_1934];
+const FILE_SYSTEMS: [i128; 2] = [0x444d_4142, ANONYMOUS_FILES];
+pub(super) const ANONYMOUS_FILES: i128 = 0x0904_1934;
 
 /// `struct dma_heap_allocation_data`.
 #[repr(C)]
@@ -117,8 +118,8 @@ pub(crate) fn udmabuf(size: usize) -> Result<OwnedFd> {
         .map_err(|errno| allocation_error("UDMABUF_CREATE", errno, size))
 }
 
-/// Checks that `descriptor` is a dma-buf, and maps all of it for the access that its mode allows.
-pub(crate) fn map_dma_buf(descriptor: &OwnedFd) -> Result<(Mapping, Access)> {
+/// Checks that `descriptor` is a dma-buf, and returns its size and the access that its mode allows.
+pub(crate) fn describe_dma_buf(descriptor: &OwnedFd) -> Result<(usize, Access)> {
     let file_system =
         fs::fstatfs(descriptor).map_err(|errno| syscall_error("fstatfs", errno))?.f_type;
     let mut size = 0;
@@ -136,13 +137,16 @@ pub(crate) fn map_dma_buf(descriptor: &OwnedFd) -> Result<(Mapping, Access)> {
         OFlags::RDWR => Access::Write,
         _ => return Err(Error::invalid("the dma-buf is write-only; export it with O_RDWR")),
     };
-    let mapping =
-        Mapping::shared(descriptor.as_fd(), size, access).map_err(|errno| match errno {
-            Errno::NOMEM => allocation_error("mmap", errno, size),
-            _ => Error::unsupported("the dma-buf's exporter does not let the CPU map it")
-                .with_call("mmap", errno.raw_os_error()),
-        })?;
-    Ok((mapping, access))
+    Ok((size, access))
+}
+
+/// The error is [`Unsupported`](ErrorKind::Unsupported) if the CPU may not map it.
+pub(crate) fn map_dma_buf(descriptor: &OwnedFd, size: usize, access: Access) -> Result<Mapping> {
+    Mapping::shared(descriptor.as_fd(), size, access).map_err(|errno| match errno {
+        Errno::NOMEM => allocation_error("mmap", errno, size),
+        _ => Error::unsupported("the dma-buf's exporter does not let the CPU map it; attach it to a device, and use it on a stream there")
+            .with_call("mmap", errno.raw_os_error()),
+    })
 }
 
 /// Returns true if the fences that conflict with `access` have all signalled.
@@ -155,7 +159,8 @@ pub(crate) fn wait_fences(descriptor: &OwnedFd, access: Access) -> Result<()> {
     fences_signal_within(descriptor, access, None).map(drop)
 }
 
-/// A dma-buf polls readable when its writers have finished, and writable when all users have.
+/// A dma-buf polls readable when its writers have finished, and writable when all users have. A sync file
+/// polls readable.
 fn fences_signal_within(
     descriptor: &OwnedFd,
     access: Access,
@@ -169,7 +174,7 @@ fn fences_signal_within(
     retry_on_intr(|| poll(&mut polled, timeout)).map_err(|errno| syscall_error("poll", errno))?;
     let events = polled[0].revents();
     if events.intersects(PollFlags::ERR | PollFlags::HUP | PollFlags::NVAL) {
-        let message = format!("the kernel cannot report the dma-buf's fences: {events:?}");
+        let message = format!("the kernel cannot report a descriptor's fences: {events:?}");
         return Err(Error::new(ErrorKind::Driver, message));
     }
     Ok(events.contains(wanted))

@@ -8,7 +8,7 @@ use bytemuck::Pod;
 use hal::{Access, BufferFlags, Error, Kind, Native, Result};
 
 use super::abi::{self, Description, Versioned};
-use super::{DataType, Tensor, TensorDevice, dense_strides, element_count};
+use super::{DataType, Elements, Tensor, TensorDevice, element_count};
 use crate::api::{Device, Mem, Refused, Stream};
 use crate::interop;
 use crate::order::{ExternalWork, Fence, Queued, Timeline};
@@ -16,6 +16,13 @@ use crate::storage::Span;
 use crate::transfer::{self, Target};
 
 const CPU: TensorDevice = TensorDevice { device_type: abi::CPU, device_id: 0 };
+
+/// Memory as its consumer will know it.
+pub(super) struct Export {
+    location: TensorDevice,
+    data: *mut c_void,
+    flags: u64,
+}
 
 /// A consumer calls the deleter with its work still queued, so its stream holds the memory to the end.
 struct Consumer(Arc<Timeline>);
@@ -120,48 +127,59 @@ impl<T: Pod> Mem<T> {
         shape: &[usize],
         consumer: Option<&Stream>,
     ) -> Result<Tensor, Refused<Self>> {
-        let is_writable = self.region.allocation().check(Access::Write).is_ok();
-        let access = if is_writable { Access::Write } else { Access::Read };
-        let prepared = self.check_shape(data_type, shape).and_then(|ndim| {
-            let location = match device {
-                Some(device) => self.location_on(device)?,
-                None => self.own_location()?,
-            };
-            let data = self.address_at(location, device, access)?;
-            self.hand_over(access, consumer)?;
-            Ok((ndim, location, data))
-        });
-        let (ndim, TensorDevice { device_type, device_id }, data) = match prepared {
-            Ok(prepared) => prepared,
-            Err(error) => return Err(Refused::new(error.context("cannot export a tensor"), self)),
-        };
-        let lengths: Vec<_> = shape.iter().map(|&length| length as i64).collect();
-        let strides = dense_strides(shape);
-        let description = Description {
-            data,
-            device_type,
-            device_id,
-            ndim,
-            data_type,
-            shape: lengths.as_ptr(),
-            strides: strides.as_ptr(),
-            // Some consumers ignore it, so the offset is in the address.
-            byte_offset: 0,
-        };
-        let flags = if is_writable { 0 } else { abi::READ_ONLY };
-        Ok(Tensor::new(Versioned::owning((self.region, lengths, strides), description, flags)))
+        match self
+            .check_shape(data_type, shape)
+            .and_then(|()| self.prepare_export(device, consumer))
+        {
+            Ok(export) => Ok(self.into_tensor(export, &Elements::dense(data_type, shape))),
+            Err(error) => Err(Refused::new(error.context("cannot export a tensor"), self)),
+        }
     }
 
-    /// Checks that the memory is readable and holds exactly `shape`. Returns the number of axes.
-    fn check_shape(&self, data_type: DataType, shape: &[usize]) -> Result<i32> {
-        Span::of(&self.region).check(Access::Read)?;
+    /// Checks that the memory holds exactly `shape`.
+    fn check_shape(&self, data_type: DataType, shape: &[usize]) -> Result<()> {
         let (count, len) = (element_count::<T>(data_type, shape)?, self.len());
-        match i32::try_from(shape.len()) {
-            Ok(ndim) if count == len => Ok(ndim),
-            _ => Err(Error::invalid(format!(
-                "shape {shape:?} has {count} elements, and the memory {len}"
-            ))),
+        if count == len && i32::try_from(shape.len()).is_ok() {
+            return Ok(());
         }
+        Err(Error::invalid(format!("shape {shape:?} has {count} elements, and the memory {len}")))
+    }
+
+    /// Does all of an export that can fail.
+    pub(super) fn prepare_export(
+        &self,
+        device: Option<&Device>,
+        consumer: Option<&Stream>,
+    ) -> Result<Export> {
+        Span::of(&self.region).check(Access::Read)?;
+        let is_writable = self.region.allocation().check(Access::Write).is_ok();
+        let access = if is_writable { Access::Write } else { Access::Read };
+        let location = match device {
+            Some(device) => self.location_on(device)?,
+            None => self.own_location()?,
+        };
+        let data = self.address_at(location, device, access)?;
+        self.hand_over(access, consumer)?;
+        Ok(Export { location, data, flags: if is_writable { 0 } else { abi::READ_ONLY } })
+    }
+
+    /// `elements` lie within the memory.
+    pub(super) fn into_tensor(self, export: Export, elements: &Elements) -> Tensor {
+        let Export { location: TensorDevice { device_type, device_id }, data, flags } = export;
+        let lengths: Vec<_> = elements.shape.iter().map(|&length| length as i64).collect();
+        let strides = elements.strides.clone();
+        let description = Description {
+            // Some consumers ignore `byte_offset`, so the offset is in the address.
+            data: data.wrapping_byte_add(elements.offset),
+            device_type,
+            device_id,
+            ndim: lengths.len() as i32,
+            data_type: elements.data_type,
+            shape: lengths.as_ptr(),
+            strides: strides.as_ptr(),
+            byte_offset: 0,
+        };
+        Tensor::new(Versioned::owning((self.region, lengths, strides), description, flags))
     }
 
     /// DLPack's device for this kind of memory, when the caller has chosen none.

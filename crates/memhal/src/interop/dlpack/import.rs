@@ -4,7 +4,7 @@ use bytemuck::Pod;
 use hal::{Access, Error, Kind, Native, Result};
 
 use super::abi::{self, Description};
-use super::{DataType, Tensor, dense_strides, element_count};
+use super::{DataType, Elements, Tensor, element_count};
 use crate::api::{Device, Mem, Refused, Stream};
 use crate::order::Queued;
 use crate::storage::Restriction;
@@ -14,7 +14,6 @@ struct Source {
     device: Device,
     kind: Kind,
     address: u64,
-    len: usize,
     is_read_only: bool,
 }
 
@@ -43,18 +42,34 @@ impl<T: Pod> Mem<T> {
         data_type: DataType,
         producer: Option<&Stream>,
     ) -> Result<Self, Refused<Tensor>> {
-        let checked = Source::of::<T>(&tensor, data_type, producer).and_then(|source| {
+        match dense_len::<T>(&tensor, data_type) {
+            // SAFETY: these are the tensor's elements, and the rest is the caller's promise.
+            Ok(len) => unsafe { Self::adopt_tensor(tensor, len, producer) },
+            Err(error) => Err(Refused::new(error.context("cannot import a tensor"), tensor)),
+        }
+    }
+
+    /// Takes over `len` elements from the tensor's first.
+    ///
+    /// # Safety
+    ///
+    /// The tensor keeps them alive, and they meet the terms of [`from_dlpack`](Self::from_dlpack).
+    pub(super) unsafe fn adopt_tensor(
+        tensor: Tensor,
+        len: usize,
+        producer: Option<&Stream>,
+    ) -> Result<Self, Refused<Tensor>> {
+        let checked = Source::of(&tensor, len, producer).and_then(|source| {
             // This is refused while the stream captures a graph.
             Ok((source, producer.map(Stream::record).transpose()?))
         });
-        let (Source { device, kind, address, len, is_read_only }, produced) = match checked {
+        let (Source { device, kind, address, is_read_only }, produced) = match checked {
             Ok(checked) => checked,
             Err(error) => {
                 return Err(Refused::new(error.context("cannot import a tensor"), tensor));
             }
         };
-        // SAFETY: the tensor names these elements and keeps them alive, and the caller vouches for
-        // the rest. The producer's work becomes the last write before anything can use the `Mem`.
+        // SAFETY: the caller's terms. The producer's work becomes the last write before anything can use the `Mem`.
         let mut mem = unsafe { device.adopt(Native::Address(address), len, kind, tensor) }?;
         if is_read_only && let Ok(allocation) = mem.region.allocation_mut() {
             allocation.restriction = Some(Restriction::ReadOnlyTensor);
@@ -67,37 +82,35 @@ impl<T: Pod> Mem<T> {
 }
 
 impl Source {
-    fn of<T>(tensor: &Tensor, expected: DataType, producer: Option<&Stream>) -> Result<Self> {
+    fn of(tensor: &Tensor, len: usize, producer: Option<&Stream>) -> Result<Self> {
         let header = tensor.header()?;
-        let Description { data, data_type, byte_offset, .. } = header.description;
-        if data_type != expected {
-            return Err(Error::invalid(format!("its elements are {data_type}, not {expected}")));
-        }
-        let shape = tensor.shape()?;
-        let len = element_count::<T>(data_type, &shape)?;
-        if len > 0 {
-            check_dense(tensor, &header.description, &shape)?;
-        }
+        let Description { data, byte_offset, .. } = header.description;
         let address = match data.expose_provenance() as u64 {
             0 if len > 0 => return Err(Error::invalid("it has elements but no data")),
             data => data.checked_add(byte_offset),
         };
         let address = address.ok_or_else(|| Error::invalid("its byte offset overflows"))?;
         let (device, kind) = locate(&header.description, producer)?;
-        Ok(Self { device, kind, address, len, is_read_only: header.flags & abi::READ_ONLY != 0 })
+        Ok(Self { device, kind, address, is_read_only: header.flags & abi::READ_ONLY != 0 })
     }
 }
 
-fn check_dense(tensor: &Tensor, description: &Description, shape: &[usize]) -> Result<()> {
-    // Before DLPack 1.2, a dense tensor could leave its strides out.
-    let Some(strides) = tensor.axes(description.strides, description.ndim) else { return Ok(()) };
-    let dense = dense_strides(shape);
-    if (0..shape.len()).all(|axis| shape[axis] == 1 || strides[axis] == dense[axis]) {
-        return Ok(());
+/// The number of elements, if they are of type `expected`, and dense and row-major.
+fn dense_len<T>(tensor: &Tensor, expected: DataType) -> Result<usize> {
+    let data_type = tensor.data_type()?;
+    if data_type != expected {
+        return Err(Error::invalid(format!("its elements are {data_type}, not {expected}")));
+    }
+    let shape = tensor.shape()?;
+    let len = element_count::<T>(data_type, &shape)?;
+    let (dense, strides) = (Elements::dense(data_type, &shape), tensor.strides()?);
+    if dense.has_strides(&strides) {
+        return Ok(len);
     }
     Err(Error::unsupported(format!(
-        "a Mem is dense and row-major, so shape {shape:?} needs strides {dense:?}, not {strides:?}; \
-         make the tensor contiguous first"
+        "a Mem is dense and row-major, so shape {shape:?} needs strides {:?}, not {strides:?}; \
+         make the tensor contiguous first, or use Image::from_dlpack",
+        dense.strides
     )))
 }
 

@@ -21,6 +21,7 @@
 mod abi;
 mod data_type;
 mod export;
+mod image;
 mod import;
 
 use std::ffi::c_void;
@@ -148,6 +149,22 @@ impl Tensor {
         lengths.iter().map(|&length| usize::try_from(length).map_err(|_| malformed())).collect()
     }
 
+    /// The elements from one index to the next, along each axis.
+    ///
+    /// # Errors
+    ///
+    /// As for [`shape`](Self::shape).
+    pub fn strides(&self) -> Result<Vec<i64>> {
+        let (Description { ndim, strides, data_type, .. }, shape) =
+            (self.header()?.description, self.shape()?);
+        match self.axes(strides, ndim) {
+            Some(strides) => Ok(strides.into()),
+            // Before DLPack 1.2, a dense tensor could leave its strides out.
+            None => element_count::<u8>(DataType::U8, &shape)
+                .map(|_| Elements::dense(data_type, &shape).strides),
+        }
+    }
+
     /// Where its elements are.
     ///
     /// # Errors
@@ -213,6 +230,34 @@ impl Drop for OwnedLegacy {
     }
 }
 
+/// Where a tensor's elements lie in its memory.
+struct Elements {
+    data_type: DataType,
+    shape: Vec<usize>,
+    /// In elements.
+    strides: Vec<i64>,
+    /// The bytes before the first.
+    offset: usize,
+}
+
+impl Elements {
+    /// Row-major, for a `shape` that `element_count` has accepted.
+    fn dense(data_type: DataType, shape: &[usize]) -> Self {
+        let mut strides = vec![1; shape.len()];
+        for axis in (1..shape.len()).rev() {
+            strides[axis - 1] = strides[axis] * shape[axis].max(1) as i64;
+        }
+        Self { data_type, shape: shape.into(), strides, offset: 0 }
+    }
+
+    /// Returns true if `strides` reach the same elements as its own.
+    fn has_strides(&self, strides: &[i64]) -> bool {
+        let mut axes = self.shape.iter().zip(self.strides.iter().zip(strides));
+        self.shape.contains(&0)
+            || axes.all(|(&length, (ours, theirs))| length == 1 || ours == theirs)
+    }
+}
+
 /// The number of elements in `shape`, each of which is one `T` of `data_type`.
 fn element_count<T>(data_type: DataType, shape: &[usize]) -> Result<usize> {
     if data_type.size() != Some(size_of::<T>()) {
@@ -226,13 +271,4 @@ fn element_count<T>(data_type: DataType, shape: &[usize]) -> Result<usize> {
         }
         _ => Err(Error::new(ErrorKind::TooLarge, format!("shape {shape:?} overflows a size"))),
     }
-}
-
-/// The strides of a dense, row-major `shape`, which `element_count` has accepted.
-fn dense_strides(shape: &[usize]) -> Vec<i64> {
-    let mut strides = vec![1; shape.len()];
-    for axis in (1..shape.len()).rev() {
-        strides[axis - 1] = strides[axis] * shape[axis].max(1) as i64;
-    }
-    strides
 }

@@ -5,6 +5,7 @@ mod containers;
 mod dma_buf;
 mod drivers;
 mod fences;
+mod formats;
 mod limits;
 mod numa;
 mod page_types;

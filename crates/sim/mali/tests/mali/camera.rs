@@ -2,7 +2,7 @@
 
 #[allow(dead_code, reason = "memhal's own tests use the rest")]
 #[path = "../../../../memhal/tests/host/guest/drivers/mod.rs"]
-mod drivers;
+pub(crate) mod drivers;
 
 use std::mem::ManuallyDrop;
 use std::os::fd::AsFd;

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr::null_mut;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 
 use memhal::{Device, Kind, Mem, host};
 use opencl_sys::CL_INVALID_BUFFER_SIZE;
@@ -142,6 +142,86 @@ fn a_khronos_import_changes_hands_between_the_device_the_cpu_and_the_outside() {
             frame.acquire_external().unwrap();
         }
     });
+}
+
+#[test]
+#[ignore = "needs /dev/dma_heap"]
+fn a_range_of_a_dma_buf_keeps_its_owner_until_the_last_kernel_has_ended() {
+    Rig::mali("2019").run(|| {
+        let (device, host, owner) =
+            (Device::open("opencl").unwrap(), Device::open("host").unwrap(), Arc::new(()));
+        let (stream, invert, picture) =
+            (device.stream().unwrap(), Invert::new(&device), random(FRAME));
+        let descriptor = share(&host::dma_heap("system", FRAME).unwrap());
+        outside(&descriptor, |frame| frame.copy_from_slice(&picture));
+        let refusal =
+            unsafe { host::adopt_dma_buf_range(descriptor, 1..=page_size(), Arc::clone(&owner)) }
+                .unwrap_err();
+        assert!(refusal.to_string().contains("out of bounds"), "{refusal}");
+
+        let (descriptor, same_owner) = refusal.into_inner();
+        let mut plane =
+            unsafe { host::adopt_dma_buf_range(descriptor, 101..700, same_owner) }.unwrap();
+        assert_eq!(plane.read().unwrap(), &picture[101..700]);
+        plane.attach(&device).unwrap();
+        let mut result = device.alloc::<u8>(599, Kind::Device).unwrap();
+        invert.launch(&stream, &mut result, &plane).unwrap();
+        let (fence, sync_file) = crate::camera::drivers::vgem::Fence::explicit();
+        plane.queue_acquire_external([std::os::fd::AsFd::as_fd(&sync_file)]).unwrap();
+        drop(plane);
+        assert_eq!(
+            (result.to_vec().unwrap(), Arc::strong_count(&owner)),
+            (inverted(&picture[101..700]), 2)
+        );
+        drop(fence);
+        [device, host].iter().for_each(|device| device.trim().unwrap());
+        assert_eq!(Arc::strong_count(&owner), 1);
+    });
+}
+
+#[test]
+#[ignore = "needs /dev/dma_heap"]
+fn a_dma_buf_that_the_cpu_cannot_map_is_imported_all_the_same() {
+    Rig::mali("1.0.0").run(|| {
+        let (device, picture) = (Device::open("opencl").unwrap(), random(FRAME));
+        let descriptor = share(&host::dma_heap("system", FRAME).unwrap());
+        outside(&descriptor, |frame| frame.copy_from_slice(&picture));
+        let adopt = move || {
+            deny_mapping(descriptor.as_raw_fd());
+            unsafe { host::adopt_dma_buf_range(descriptor, ..FRAME, ()) }.unwrap()
+        };
+        let mut frame = std::thread::spawn(adopt).join().unwrap();
+        for refusal in [frame.read().unwrap_err(), frame.to_vec().unwrap_err()] {
+            assert!(refusal.to_string().contains("does not let the CPU map it"), "{refusal}");
+        }
+        assert!(frame.host_ptr().is_err() && frame.attach(&Device::open("host").unwrap()).is_err());
+
+        frame.attach(&device).unwrap();
+        frame.release_external().and_then(|()| frame.acquire_external()).unwrap();
+        let mut copy = device.alloc::<u8>(FRAME, Kind::Device).unwrap();
+        device.stream().unwrap().copy(&mut copy, &frame).unwrap();
+        assert_eq!(copy.to_vec().unwrap(), picture);
+    });
+}
+
+/// Makes `mmap` of this descriptor fail on the calling thread, as an exporter with no mapping does on all.
+fn deny_mapping(descriptor: i32) {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+    const FIFTH_ARGUMENT: u32 = 48;
+    let mut filter = [
+        (BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        (BPF_JMP | BPF_JEQ, libc::SYS_mmap as u32, 3),
+        (BPF_LD | BPF_W | BPF_ABS, FIFTH_ARGUMENT, 0),
+        (BPF_JMP | BPF_JEQ, descriptor as u32, 1),
+        (BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EINVAL as u32, 0),
+        (BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+    ]
+    .map(|(code, k, jf)| libc::sock_filter { code: code as u16, jt: 0, jf, k });
+    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    assert_eq!(
+        unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) },
+        0
+    );
 }
 
 #[test]

@@ -10,6 +10,7 @@ mod backend;
 mod camera;
 mod devices;
 mod discovery;
+#[cfg(target_pointer_width = "64")]
 mod dma_buf;
 mod imports;
 mod kernel;

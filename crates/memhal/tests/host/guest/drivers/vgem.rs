@@ -1,7 +1,7 @@
 //! Fences on a dma-buf, such as a GPU or a scaler leaves there while it works.
 
 use std::fs::File;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use libc::{_IOW, _IOWR};
@@ -30,6 +30,24 @@ impl Fence {
         // SAFETY: this is the layout of `DRM_IOCTL_VGEM_FENCE_ATTACH`.
         unsafe { ioctl(&device, _IOWR::<[u32; 4]>(DRM, 0x41), &mut attach) };
         Self { device, id: attach[2] }
+    }
+
+    /// A fence that is on no frame, and its sync file.
+    pub(crate) fn explicit() -> (Self, OwnedFd) {
+        const READERS_WAIT_FOR: u32 = 1;
+        let carrier = memhal::host::dma_heap::<u8>("system", 1).unwrap();
+        // SAFETY: nothing uses its bytes.
+        let dma_buf = unsafe { carrier.dma_buf_fd() }.unwrap();
+        let (fence, mut export) = (Self::attach(dma_buf, Access::Write), [READERS_WAIT_FOR, 0]);
+        // SAFETY: flags and a new descriptor are the layout of `DMA_BUF_IOCTL_EXPORT_SYNC_FILE`.
+        unsafe {
+            ioctl(
+                &dma_buf.try_clone_to_owned().unwrap().into(),
+                _IOWR::<[u32; 2]>(b'b'.into(), 2),
+                &mut export,
+            );
+            (fence, OwnedFd::from_raw_fd(export[1].cast_signed()))
+        }
     }
 
     /// Checks that `call` waits for the fence. Once the kernel shows this thread asleep in a poll,

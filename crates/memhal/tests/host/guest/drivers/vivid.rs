@@ -42,6 +42,16 @@ struct Buffer {
     _reserved: [u32; 3],
 }
 
+/// The camera's answer.
+#[derive(Debug)]
+pub(crate) struct Format {
+    pub(crate) fourcc: u32,
+    pub(crate) width: usize,
+    pub(crate) height: usize,
+    pub(crate) pitch: usize,
+    pub(crate) size: usize,
+}
+
 /// It stops, and lets go of all frames, when it is dropped.
 pub(crate) struct Camera {
     device: File,
@@ -50,18 +60,28 @@ pub(crate) struct Camera {
 
 impl Camera {
     pub(crate) fn open(memory: Memory) -> Self {
+        let (camera, format) = Self::open_as(memory, u32::from_le_bytes(*b"GREY"), (WIDTH, HEIGHT));
+        assert_eq!(format.size, FRAME, "the camera chose another size");
+        camera
+    }
+
+    /// Asks for any format, and gives the nearest that the camera has.
+    pub(crate) fn open_as(
+        memory: Memory,
+        fourcc: u32,
+        (width, height): (usize, usize),
+    ) -> (Self, Format) {
         let device = open("/dev/video0");
         let mut format = [0_u32; 52];
-        let gray = u32::from_le_bytes(*b"GREY");
-        format[..5].copy_from_slice(&[CAPTURE, 0, WIDTH as u32, HEIGHT as u32, gray]);
+        format[..5].copy_from_slice(&[CAPTURE, 0, width as u32, height as u32, fourcc]);
         // SAFETY: this is the layout of `VIDIOC_S_FMT`.
         unsafe { ioctl(&device, _IOWR::<[u32; 52]>(V4L2, 5), &mut format) };
-        assert_eq!(format[7] as usize, FRAME, "the camera chose another size");
 
         let mut request = [RING, CAPTURE, memory as u32, 0, 0];
         // SAFETY: this is the layout of `VIDIOC_REQBUFS`.
         unsafe { ioctl(&device, _IOWR::<[u32; 5]>(V4L2, 8), &mut request) };
-        Self { device, memory }
+        let [width, height, pitch, size] = [2, 3, 6, 7].map(|word| format[word] as usize);
+        (Self { device, memory }, Format { fourcc: format[4], width, height, pitch, size })
     }
 
     /// One of its own frames as a dma-buf that is open only for reading, which is the default.
