@@ -35,6 +35,7 @@ pub(crate) async fn run() -> Result<()> {
     let stream = device.stream_with(StreamOptions::new().never_block())?;
     let (kernel, (sender, mut in_flight)) = (Negative::build(&device)?, unbounded_channel());
     camera.start()?;
+    output.start()?;
     let process = async {
         for _ in 0..FRAMES {
             let (picture, mut negative) = (camera.take().await?, output.take().await?);
@@ -54,9 +55,6 @@ pub(crate) async fn run() -> Result<()> {
             output.keep(negative);
             camera.lend(&mut picture, Access::Write).await?;
             camera.keep(picture);
-            if number == 0 {
-                output.start()?;
-            }
         }
         Ok(())
     };
@@ -68,7 +66,7 @@ pub(crate) async fn run() -> Result<()> {
         ensure!(copied == 0 && stats.blocked.is_zero(), "{device} copied or waited: {stats:?}");
     }
     println!(
-        "{FRAMES} frames of {from} in {} buffers each went through {} with no copy and no wait, and every pixel is right",
+        "{FRAMES} frames of {from} (buffers a frame: {}) went through {} with no copy and no wait, and every pixel is right",
         from.buffer_count(),
         device.info().name
     );

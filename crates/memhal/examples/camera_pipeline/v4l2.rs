@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{Error, Result};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::sync::OnceLock;
 
@@ -65,7 +65,7 @@ struct RawBuffer {
 }
 
 pub(crate) struct Video {
-    file: AsyncFd<File>,
+    file: File,
     direction: Direction,
     is_multi_planar: bool,
     /// The bytes of each buffer of a frame.
@@ -81,7 +81,7 @@ impl Video {
         unsafe { ioctl(&file, libc::_IOR::<[u32; 26]>(V4L2, 0), &mut capability) }?;
         let multi_planar = if direction == Direction::Capture { 0x1000 } else { 0x2000 };
         Ok(Self {
-            file: AsyncFd::new(file)?,
+            file,
             direction,
             is_multi_planar: capability[22] & multi_planar != 0,
             sizes: OnceLock::new(),
@@ -137,7 +137,7 @@ impl Video {
 
     pub(crate) fn start(&self) -> Result<()> {
         // SAFETY: `VIDIOC_STREAMON` takes the queue's type.
-        unsafe { ioctl(self.file.get_ref(), libc::_IOW::<u32>(V4L2, 18), &mut self.queue_type()) }
+        unsafe { ioctl(&self.file, libc::_IOW::<u32>(V4L2, 18), &mut self.queue_type()) }
     }
 
     pub(crate) fn queue(&self, index: u32) -> Result<()> {
@@ -151,7 +151,11 @@ impl Video {
         } else {
             Interest::WRITABLE
         };
-        self.file.async_io(interest, |_| self.move_frame(17, 0)).await
+        // A device that is polled before it streams answers with an error, or takes that for a wish to `read`.
+        // SAFETY: the descriptor is borrowed for as long.
+        let watched = unsafe { AsyncFd::register_with_interest(self.file.as_fd(), interest) }
+            .map_err(|error| error.into_parts().1)?;
+        watched.async_io(interest, |_| self.move_frame(17, 0)).await
     }
 
     /// `VIDIOC_QBUF` or `VIDIOC_DQBUF`.
@@ -190,7 +194,7 @@ impl Video {
     /// As for [`ioctl`].
     unsafe fn exchange<T>(&self, number: u32, argument: &mut T) -> Result<()> {
         // SAFETY: the terms are the caller's.
-        unsafe { ioctl(self.file.get_ref(), libc::_IOWR::<T>(V4L2, number), argument) }
+        unsafe { ioctl(&self.file, libc::_IOWR::<T>(V4L2, number), argument) }
     }
 }
 

@@ -144,16 +144,16 @@ fn allocate(size: usize) -> io::Result<File> {
         return file.set_len(size as u64).map(|()| file);
     };
     // The length in two words, the new descriptor, its flags, and the heap's flags.
-    let mut request = [size as c_int, 0, -1, libc::O_RDWR | libc::O_CLOEXEC, 0, 0];
+    let mut request = [size as c_int, 0, 0, libc::O_RDWR | libc::O_CLOEXEC, 0, 0];
     // SAFETY: this is the layout of `DMA_HEAP_IOCTL_ALLOC` on a little-endian machine.
-    unsafe {
+    let status = unsafe {
         libc::ioctl(
             heap.as_raw_fd(),
             libc::_IOWR::<[c_int; 6]>(b'H'.into(), 0),
             request.as_mut_ptr(),
         )
     };
-    owned(request[2])
+    owned(if status == 0 { request[2] } else { status })
 }
 
 /// Once dropped it faults, and its addresses are never used again.

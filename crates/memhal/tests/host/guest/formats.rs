@@ -1,7 +1,7 @@
 //! The formats' sizes and byte orders, against a real V4L2 driver's.
 
 use memhal::host::adopt_dma_buf;
-use memhal::{Image, ImageFormat, ImageLayout};
+use memhal::{ColorModel, Image, ImageFormat, ImageLayout, ImageView};
 
 use super::drivers::vivid::{Camera, Memory};
 
@@ -18,6 +18,19 @@ fn pitches_and_sizes_are_the_cameras_own() {
                 break;
             }
             let ours = ImageLayout::packed(format, theirs.width, theirs.height).unwrap();
+            let shares_chroma =
+                format.color_model() == ColorModel::Yuv && format != ImageFormat::Nv24;
+            if shares_chroma && theirs.width % 2 == 1 {
+                // The camera has no room for the chroma of the last pixels, so such a frame must not fit.
+                let frame = vec![0_u8; theirs.size];
+                assert!(
+                    ours.with_pitch(theirs.pitch)
+                        .and_then(|it| ImageView::new(&frame, it))
+                        .is_err(),
+                    "{ours}: {theirs:?}"
+                );
+                continue;
+            }
             assert_eq!(
                 (ours.planes()[0].pitch(), ours.size()),
                 (theirs.pitch, theirs.size),

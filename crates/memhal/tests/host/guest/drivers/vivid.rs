@@ -77,6 +77,18 @@ impl Camera {
         // SAFETY: this is the layout of `VIDIOC_S_FMT`.
         unsafe { ioctl(&device, _IOWR::<[u32; 52]>(V4L2, 5), &mut format) };
 
+        // A smaller format shrinks the picture, and a larger one does not grow it again.
+        const COMPOSE: u32 = 0x100;
+        const CROP: u32 = 0;
+        for (target, width, height) in
+            [(COMPOSE, format[2], format[3]), (CROP, 4 * format[2], 4 * format[3])]
+        {
+            let mut selection = [0_u32; 16];
+            selection[..7].copy_from_slice(&[CAPTURE, target, 0, 0, 0, width, height]);
+            // SAFETY: this is the layout of `VIDIOC_S_SELECTION`.
+            unsafe { ioctl(&device, _IOWR::<[u32; 16]>(V4L2, 95), &mut selection) };
+        }
+
         let mut request = [RING, CAPTURE, memory as u32, 0, 0];
         // SAFETY: this is the layout of `VIDIOC_REQBUFS`.
         unsafe { ioctl(&device, _IOWR::<[u32; 5]>(V4L2, 8), &mut request) };
