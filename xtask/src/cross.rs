@@ -7,7 +7,6 @@ use anyhow::{Context, Result};
 use sim_core::launch::{ACL, CUDA};
 use xshell::{Cmd, cmd};
 
-use crate::android;
 use crate::project::{EVERYTHING, Project};
 use crate::toolchain::{Part, Toolchain};
 
@@ -31,7 +30,7 @@ const PAGES: [usize; 3] = [4 << 10, 16 << 10, 64 << 10];
 
 pub(crate) fn run(project: &Project) -> Result<()> {
     install_tools(project)?;
-    let targets = [ARM, CHECKED[0], CHECKED[1], android::TARGET].map(Part::Target);
+    let targets = [ARM, CHECKED[0], CHECKED[1]].map(Part::Target);
     let toolchain = Toolchain::with(project, &targets, &project.target.join("cross"))?;
     let cross = Cross { project, toolchain };
     for target in CHECKED {
@@ -41,7 +40,7 @@ pub(crate) fn run(project: &Project) -> Result<()> {
     }
     if cfg!(target_arch = "x86_64") {
         eprintln!("\n== the Android build, under an app's system call filter");
-        android::test(project, cross.cargo("test", android::TARGET))?;
+        crate::android::test(project)?;
     }
     let build = cross.cargo("build", ARM).args(EVERYTHING).args(["--lib", "--bins"]);
     build.args(HOST_SUITE).args(SIMULATED_SUITE).run()?;

@@ -31,15 +31,23 @@ impl<'a> Toolchain<'a> {
     /// Finds `parts`: in the toolchain in use, from conda-forge where there is `micromamba`, or
     /// else from rustup. The second is the oldest Rust that memhal supports, put in `folder`.
     pub(crate) fn with(project: &'a Project, parts: &[Part], folder: &Path) -> Result<Self> {
+        Self::of_version(project, env!("CARGO_PKG_RUST_VERSION"), parts, folder)
+    }
+
+    /// As [`with`](Self::with), for parts that conda-forge has only in another `version`.
+    pub(crate) fn of_version(
+        project: &'a Project,
+        version: &str,
+        parts: &[Part],
+        folder: &Path,
+    ) -> Result<Self> {
         let (sh, in_use) = (&project.sh, Self { project, bin: None });
         if parts.iter().all(|part| part.is_installed(project)) {
             return Ok(in_use);
         }
-        let version = env!("CARGO_PKG_RUST_VERSION");
         let prefix = folder.join(format!("rust-{version}"));
         let ready = prefix.join("ready");
-        let wanted = parts.iter().map(|part| part.name()).collect::<Vec<_>>().join("\n");
-        if sh.read_file(&ready).ok().as_ref() != Some(&wanted) {
+        if !ready.exists() {
             if cmd!(sh, "micromamba --version").output().is_err() {
                 let components = parts.iter().map(|part| part.name());
                 cmd!(sh, "rustup component add {components...}").run()?;
@@ -53,7 +61,7 @@ impl<'a> Toolchain<'a> {
                 .args(names.map(|name| format!("{name}={version}")))
                 .args(["--override-channels", "--channel", "conda-forge"])
                 .run()?;
-            sh.write_file(ready, wanted)?;
+            sh.write_file(ready, "")?;
         }
         Ok(Self { project, bin: Some(prefix.join("bin")) })
     }

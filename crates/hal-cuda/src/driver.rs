@@ -104,11 +104,13 @@ macro_rules! entry_points {
     ($($need:ident $name:ident $(= $($symbol:literal)|+)? ($($arg:ident: $type:ty),*);)*) => {
         /// The loaded driver, which stays for the life of the process.
         #[allow(non_snake_case)]
+        #[cfg_attr(not(unix), allow(dead_code, reason = "only Unix has descriptors to share"))]
         pub(crate) struct Driver {
             $(pub(crate) $name: Option<unsafe extern "system" fn($($type),*) -> c_int>,)*
         }
 
         #[allow(non_snake_case, clippy::too_many_arguments)]
+        #[cfg_attr(not(unix), allow(dead_code, reason = "only Unix has descriptors to share"))]
         impl Driver {
             /// The table, or the first required entry point that `library` lacks.
             fn resolve(library: &Library) -> Result<Self, &'static str> {

@@ -20,6 +20,7 @@ use crate::handle::{ClQueue, Handle};
 
 /// What a descriptor stands for.
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(not(unix), allow(dead_code, reason = "only Unix has descriptors to share"))]
 #[repr(u32)]
 pub(crate) enum HandleType {
     /// Memory that the same vendor's driver exported, through CUDA or Vulkan.

@@ -4,15 +4,17 @@
 //! differs. That covers memhal's Android code and the system calls that it makes, and not bionic or SELinux.
 
 use anyhow::Result;
-use xshell::{Cmd, cmd};
+use xshell::cmd;
 
 use crate::opencl::{self, OCLGRIND};
 use crate::project::Project;
+use crate::toolchain::{Part, Toolchain};
 
-pub(crate) const TARGET: &str = "x86_64-linux-android";
+const TARGET: &str = "x86_64-linux-android";
+/// conda-forge lacks that target for the oldest Rust that memhal supports.
+const RUST: &str = "1.94.0";
 
-/// `cargo` is `cargo test` for [`TARGET`].
-pub(crate) fn test(project: &Project, cargo: Cmd<'_>) -> Result<()> {
+pub(crate) fn test(project: &Project) -> Result<()> {
     opencl::install(project)?;
     let (sh, folder) = (&project.sh, project.target.join("cross/android"));
     let shim = sh.create_dir(&folder)?.join("shim.o");
@@ -30,8 +32,10 @@ pub(crate) fn test(project: &Project, cargo: Cmd<'_>) -> Result<()> {
         format!("-Clink-arg={}", shim.display()),
         "-Clink-arg=-Wl,--wrap=sysconf,--wrap=strerror_r".to_owned(),
     ];
-    let cargo = cargo
-        .args(["--package", "sim-mali", "--test", "android"])
+    let cargo = Toolchain::of_version(project, RUST, &[Part::Target(TARGET)], &folder)?
+        .cargo()
+        .args(["test", "--target", TARGET, "--package", "sim-mali", "--test", "android"])
+        .env("CARGO_TARGET_DIR", folder.join("build"))
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
     // PoCL itself makes NUMA calls.
     Ok(cargo.env("SIM_MALI_TEST_DRIVER", OCLGRIND.icd(project)?).run()?)
