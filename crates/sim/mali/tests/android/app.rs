@@ -6,9 +6,13 @@ use memhal::{Device, opencl};
 use crate::rig::{self, forked};
 use crate::{as_app, assert_refused, phone};
 
-/// Kills the process at a NUMA call, or at one that apps on Android 8 may not make.
+/// Kills the process at a NUMA call, or at one that is newer than Android 8.
 pub(crate) fn forbid_system_calls() {
     use libc::*;
+    // Classic BPF, which libc does not name on Android.
+    const LOAD_CALL: u16 = 0x20;
+    const SKIP_UNLESS: u16 = 0x15;
+    const RETURN: u16 = 0x06;
     const CACHESTAT: c_long = 451;
     let numa = [SYS_mbind, SYS_get_mempolicy, SYS_set_mempolicy, SYS_move_pages, SYS_migrate_pages];
     let newer = [
@@ -20,12 +24,12 @@ pub(crate) fn forbid_system_calls() {
         SYS_pidfd_open,
         CACHESTAT,
     ];
-    let step = |code: u32, k: u32, jf| sock_filter { code: code as u16, jt: 0, jf, k };
+    let step = |code, k, jf| sock_filter { code, jt: 0, jf, k };
     let verdicts = numa.iter().chain(&newer).flat_map(|&call| {
-        [step(BPF_JMP | BPF_JEQ, call as u32, 1), step(BPF_RET, SECCOMP_RET_KILL_PROCESS, 0)]
+        [step(SKIP_UNLESS, call as u32, 1), step(RETURN, SECCOMP_RET_KILL_PROCESS, 0)]
     });
-    let mut filter = vec![step(BPF_LD | BPF_W | BPF_ABS, 0, 0)];
-    filter.extend(verdicts.chain([step(BPF_RET, SECCOMP_RET_ALLOW, 0)]));
+    let mut filter = vec![step(LOAD_CALL, 0, 0)];
+    filter.extend(verdicts.chain([step(RETURN, SECCOMP_RET_ALLOW, 0)]));
     let program = sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
     unsafe {
         assert_eq!(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
