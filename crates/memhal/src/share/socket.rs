@@ -16,7 +16,8 @@ use rustix::net::{
 
 use super::message::{HEADER_SIZE, Header, MAX_SLOTS, Message};
 
-const CONTROL_SIZE: usize = rustix::cmsg_space!(ScmRights(MAX_SLOTS));
+/// Room for all the descriptors that the kernel lets one message carry, so that memhal closes any surplus itself.
+const CONTROL_SIZE: usize = rustix::cmsg_space!(ScmRights(253));
 
 /// Whether a send may wait for room in the socket.
 #[derive(Clone, Copy, PartialEq, Eq)]
