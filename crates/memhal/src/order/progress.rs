@@ -19,6 +19,7 @@ use std::sync::{Arc, Weak};
 use hal::{Error, Result};
 use smallvec::SmallVec;
 
+use super::Signal;
 use super::epoch::Epoch;
 use crate::driver::{Drained, OwnedQueue, RawEvent, Running};
 use crate::sys::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -81,7 +82,9 @@ pub(super) struct Progress {
     /// Copies of what the state says, for a submission to read without the lock.
     failures: AtomicU64,
     is_draining: AtomicBool,
-    pub(super) queue: OwnedQueue,
+    pub(super) queue: Arc<OwnedQueue>,
+    /// It is the last field, so it signals once the others have been dropped.
+    pub(super) dropped: Signal,
 }
 
 impl Progress {
@@ -99,7 +102,8 @@ impl Progress {
             drained: Condvar::default(),
             failures: AtomicU64::new(0),
             is_draining: AtomicBool::new(false),
-            queue,
+            queue: Arc::new(queue),
+            dropped: Signal::default(),
         })
     }
 

@@ -214,6 +214,22 @@ impl Drop for Timeline {
         if fork::is_child() {
             return std::mem::forget(progress);
         }
-        Fences::from(self.latest_fence()).then_drop(self.device().frees(), progress, 0, When::Soon);
+        let retired = Retired(Some(progress));
+        Fences::from(self.latest_fence()).then_drop(self.device().frees(), retired, 0, When::Soon);
+    }
+}
+
+/// What is left of a dropped timeline until its work has ended.
+struct Retired(Option<Arc<Progress>>);
+
+impl Drop for Retired {
+    /// A thread that is asking about a fence holds the progress for that long. The queue stays with the
+    /// free queue meanwhile, so that a drain sees it destroyed.
+    fn drop(&mut self) {
+        let Some(progress) = self.0.take() else { return };
+        let (queue, unused) = (Arc::clone(&progress.queue), progress.dropped.fence());
+        let frees = Arc::clone(queue.device().frees());
+        drop(progress);
+        Fences::from(unused).then_drop(&frees, queue, 0, When::Soon);
     }
 }

@@ -30,12 +30,23 @@ pub(crate) struct Panel {
     pub(crate) confirms_nothing: AtomicBool,
     /// New buffers say that freeing them stalls the device.
     pub(crate) has_stalling_frees: AtomicBool,
-    /// The next free says that it has begun, and then waits until the sender of this has been dropped.
-    pub(crate) hold_next_free: Mutex<Option<(mpsc::Sender<()>, mpsc::Receiver<()>)>>,
+    pub(crate) hold_next_free: Hold,
+    pub(crate) hold_next_event_wait: Hold,
     pub(crate) buffers: AtomicUsize,
     pub(crate) queues: AtomicUsize,
     /// The calls that a real backend would pass on to its driver.
     pub(crate) calls: AtomicUsize,
+}
+
+/// The next such call says that it has begun, and then waits until the sender of this has been dropped.
+type Hold = Mutex<Option<(mpsc::Sender<()>, mpsc::Receiver<()>)>>;
+
+fn pass(hold: &Hold) {
+    let hold = hold.lock().unwrap().take();
+    if let Some((has_begun, released)) = hold {
+        _ = has_begun.send(());
+        _ = released.recv();
+    }
 }
 
 impl Panel {
@@ -150,11 +161,7 @@ unsafe impl Buffer for Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        let hold = self.panel.hold_next_free.lock().unwrap().take();
-        if let Some((has_begun, released)) = hold {
-            _ = has_begun.send(());
-            _ = released.recv();
-        }
+        pass(&self.panel.hold_next_free);
         self.panel.buffers.fetch_sub(1, SeqCst);
         self.panel.pinned.fetch_sub(self.pinned, SeqCst);
     }
@@ -216,6 +223,7 @@ unsafe impl Memcpy for Queue {
         Ok(Box::new(Mark {
             inner: self.inner.record(timing)?,
             has_failed: self.has_failed.load(SeqCst) || self.panel.confirms_nothing.load(SeqCst),
+            panel: Arc::clone(&self.panel),
         }))
     }
 
@@ -244,6 +252,7 @@ unsafe impl Memcpy for Queue {
 struct Mark {
     inner: Box<dyn Event>,
     has_failed: bool,
+    panel: Arc<Panel>,
 }
 
 // SAFETY: it completes with the host's event.
@@ -254,6 +263,7 @@ unsafe impl Event for Mark {
     }
 
     fn synchronize(&self) -> Result<()> {
+        pass(&self.panel.hold_next_event_wait);
         self.inner.synchronize().and(verdict(self.has_failed))
     }
 }

@@ -1,8 +1,8 @@
 //! Trimming while other threads use the device.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -30,6 +30,26 @@ fn a_trim_ends_though_another_thread_keeps_dropping_busy_memory() {
             drop(std::mem::replace(&mut gate, drop_busy_buffer(&stream)));
             thread::sleep(Duration::from_millis(1));
         }
+    });
+}
+
+#[test]
+fn a_trim_destroys_a_dropped_stream_though_another_thread_is_asking_about_its_work() {
+    let (device, panel) = card::open();
+    let stream = device.stream().unwrap();
+    let (gate, event) = (stall(&stream), stream.record().unwrap());
+    let ((has_begun, begun), (release, released)) = (mpsc::channel(), mpsc::channel());
+    *panel.hold_next_event_wait.lock().unwrap() = Some((has_begun, released));
+    thread::scope(|scope| {
+        scope.spawn(|| event.synchronize().unwrap());
+        begun.recv().unwrap();
+        drop((gate, stream));
+        scope.spawn(|| {
+            device.trim().unwrap();
+            assert_eq!(panel.queues.load(SeqCst), 0);
+        });
+        thread::sleep(Duration::from_millis(100));
+        drop(release);
     });
 }
 
