@@ -69,6 +69,10 @@ pub(crate) struct RawBuffer {
     system_handle: Option<SystemHandle>,
 }
 
+fn conflicts(so_far: Option<Access>, access: Access) -> bool {
+    so_far.is_some_and(|so_far| so_far == Access::Write || access == Access::Write)
+}
+
 // SAFETY: the addresses point into the buffer, which is `Send + Sync`.
 unsafe impl Send for RawBuffer {}
 // SAFETY: as above.
@@ -376,21 +380,17 @@ impl RawBuffer {
 
     /// Returns true if the device must give the buffer up before something else has `access`.
     pub(crate) fn device_access_conflicts_with(&self, access: Access) -> bool {
-        self.has(BufferFlags::DEVICE_BRACKETED)
-            && self
-                .device_access
-                .lock()
-                .is_some_and(|so_far| so_far == Access::Write || access == Access::Write)
+        self.has(BufferFlags::DEVICE_BRACKETED) && conflicts(*self.device_access.lock(), access)
     }
 
-    /// Takes the buffer back from its device, if that has it.
+    /// Takes the buffer back from its device, if that still conflicts with `access`.
     ///
     /// # Safety
     ///
-    /// The device's work on it has ended.
-    pub(crate) unsafe fn end_device_access(&self) -> Result<()> {
+    /// If it does, the device's work on it has ended.
+    pub(crate) unsafe fn end_device_access(&self, access: Access) -> Result<()> {
         let mut so_far = self.device_access.lock();
-        if so_far.is_some() {
+        if conflicts(*so_far, access) {
             // SAFETY: the device has it, and the rest is the caller's promise.
             self.device.call(|_| unsafe { self.backend.end_device_access() })?;
             *so_far = None;

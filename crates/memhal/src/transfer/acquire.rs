@@ -2,6 +2,7 @@
 
 use hal::{Access, Result};
 
+use super::cpu_access::end_device_access;
 use super::{Target, zeroing};
 use crate::driver::Pending;
 use crate::order::{Use, Zeroing};
@@ -11,11 +12,31 @@ use crate::storage::{Allocation, Region, Span};
 #[inline]
 pub(crate) fn acquire(target: Target<'_>, span: Span<'_>, usage: Use) -> Result<()> {
     let Some(region) = span.tracked() else { return Ok(()) };
+    if usage.access() == Access::Read && region.allocation().has_attachments() {
+        take_back_written(target, region)?;
+    }
     match target {
         _ if region.tracker.is_clear(usage.access()) => Ok(()),
         Target::Stream(stream) if region.tracker.is_ordered_on(&stream.timeline, usage) => Ok(()),
         _ => clear_hazards(target, region, usage),
     }
+}
+
+/// Takes `region` back from a device that holds what it wrote. Every reader starts with this, so that
+/// none on the CPU has to take it from a kernel that is reading it.
+fn take_back_written(target: Target<'_>, region: &Region) -> Result<()> {
+    if !region.allocation().buffers().any(|it| it.device_access_conflicts_with(Access::Read)) {
+        return Ok(());
+    }
+    if region.tracker.poll(Access::Read)? {
+        return end_device_access(region, Access::Read);
+    }
+    if let Target::Stream(stream) = target {
+        stream.check_may_block(
+            "this import can be read only once the work that writes it has ended; await Mem::ready first",
+        )?;
+    }
+    region.allocation().pool().counters().blocked(|| end_device_access(region, Access::Read))
 }
 
 fn clear_hazards(mut target: Target<'_>, region: &Region, usage: Use) -> Result<()> {

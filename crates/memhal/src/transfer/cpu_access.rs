@@ -80,8 +80,8 @@ pub(crate) fn end_device_access(region: &Region, access: Access) -> Result<()> {
     for buffer in region.allocation().buffers() {
         if buffer.device_access_conflicts_with(access) {
             region.tracker.hazards(Access::Write).fences().try_for_each(|fence| fence.wait())?;
-            // SAFETY: its work has ended.
-            unsafe { buffer.end_device_access() }?;
+            // SAFETY: its work has ended, and a reader starts none while the device holds what it wrote.
+            unsafe { buffer.end_device_access(access) }?;
         }
     }
     Ok(())

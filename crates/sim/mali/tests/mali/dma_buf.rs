@@ -113,6 +113,25 @@ fn what_the_device_and_the_cpu_write_to_an_imported_dma_buf_is_seen_outside() {
 
 #[test]
 #[ignore = "needs /dev/dma_heap"]
+fn a_cpu_reader_never_takes_a_khronos_import_from_a_kernel_that_reads_it() {
+    Rig::mali("khronos").run(|| {
+        let device = Device::open("opencl").unwrap();
+        let stream = device.stream().unwrap();
+        let (invert, picture) = (Invert::new(&device), random(FRAME));
+        let mut on_device = device.upload(&picture).unwrap();
+        let mut frame = host::dma_heap::<u8>("system", FRAME).unwrap();
+        frame.attach(&device).unwrap();
+        invert.launch(&stream, &mut frame, &on_device).unwrap();
+
+        // As if another thread read it between the launch's ordering and its kernel.
+        let read = || assert_eq!(frame.read().unwrap(), inverted(&picture));
+        invert.launch_after(read, &stream, &mut on_device, &frame).unwrap();
+        assert_eq!(on_device.to_vec().unwrap(), picture);
+    });
+}
+
+#[test]
+#[ignore = "needs /dev/dma_heap"]
 fn a_khronos_import_changes_hands_between_the_device_the_cpu_and_the_outside() {
     Rig::mali("khronos").run(|| {
         let device = Device::open("opencl").unwrap();

@@ -31,8 +31,20 @@ impl Invert {
         dst: impl Into<ViewMut<'a, u8>>,
         src: impl Into<View<'a, u8>>,
     ) -> memhal::Result<()> {
+        self.launch_after(|| (), stream, dst, src)
+    }
+
+    /// Calls `first` once the launch has its arguments, and then queues the kernel.
+    pub(crate) fn launch_after<'a>(
+        &self,
+        first: impl FnOnce(),
+        stream: &'a Stream,
+        dst: impl Into<ViewMut<'a, u8>>,
+        src: impl Into<View<'a, u8>>,
+    ) -> memhal::Result<()> {
         stream.launch(|launch| unsafe {
             let (dst, src) = (launch.write(dst)?, launch.read(src)?);
+            first();
             let mut call = ExecuteKernel::new(&self.0);
             for buffer in [dst.handle()?, src.handle()?] {
                 call.set_arg(&buffer.raw).set_arg(&buffer.byte_offset);
