@@ -22,8 +22,9 @@ const RUNNER: &str = "CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER";
 /// The integration tests of host memory, and those on simulated devices.
 const HOST_SUITE: [&str; 6] = ["--test", "device", "--test", "host", "--test", "pages"];
 const SIMULATED_SUITE: [&str; 4] = ["--test", "core", "--test", "simulated"];
-/// These inject a fault at every call, each in a new process, which takes an emulator minutes.
-const SWEEPS: [&str; 4] = ["--skip", "_may_fail", "--skip", "_may_be_lost"];
+/// These take an emulator minutes: the sweeps that inject a fault at every call, and the long loops.
+const SLOW_TESTS: [&str; 5] =
+    ["_may_fail", "_may_be_lost", "_on_every_profile_", "pool::training_", "sharing_many_times"];
 
 /// The sizes of page that Arm kernels are built for.
 const PAGES: [usize; 3] = [4 << 10, 16 << 10, 64 << 10];
@@ -87,7 +88,8 @@ impl Cross<'_> {
 
     fn test(&self, suite: &[&str], page: usize) -> Result<()> {
         let cargo = self.cargo("test", ARM).args(EVERYTHING).args(suite).args(["--", "--quiet"]);
-        Ok(cargo.args(SWEEPS).env(RUNNER, emulator(page)).run()?)
+        let skips = SLOW_TESTS.map(|name| format!("--skip={name}"));
+        Ok(cargo.args(skips).env(RUNNER, emulator(page)).run()?)
     }
 
     fn conformance(&self, device: &str) -> Cmd<'_> {
