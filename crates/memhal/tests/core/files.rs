@@ -39,19 +39,23 @@ fn a_full_disk_gives_the_offset_and_the_systems_error() {
 #[test]
 fn a_file_that_is_cut_during_a_read_is_an_error_and_shows_no_stale_bytes() {
     let (device, _) = card::open();
-    // One slab keeps the helpers out, so that the cut comes before most of the reading.
     device.set_staging_limit(MIB).unwrap();
-    let (file, mut mem) =
-        (holding(&[1; 8 * MIB]), device.alloc::<u8>(8 * MIB, Kind::Device).unwrap());
-    let mut batch = FileBatch::new();
-    batch.read(&mut mem, &file, 0).unwrap();
-    let error = batch.run_with_progress(|done| {
-        if done > 0 {
-            file.set_len(0).unwrap()
-        }
+    // There is staging for one thread. If a helper gets it, it may read all before the caller cuts.
+    let error = (0..20).find_map(|_| {
+        let (file, mut mem) =
+            (holding(&[1; 8 * MIB]), device.alloc::<u8>(8 * MIB, Kind::Device).unwrap());
+        let mut batch = FileBatch::new();
+        batch.read(&mut mem, &file, 0).unwrap();
+        let result = batch.run_with_progress(|done| {
+            if done > 0 {
+                file.set_len(0).unwrap()
+            }
+        });
+        let allowed = if result.is_ok() { 1..=1 } else { 0..=1 };
+        assert!(mem.to_vec().unwrap().iter().all(|byte| allowed.contains(byte)));
+        result.err()
     });
-    assert_eq!(cause(&error.unwrap_err()), io::ErrorKind::UnexpectedEof);
-    assert!(mem.to_vec().unwrap().iter().all(|&byte| byte <= 1));
+    assert_eq!(cause(&error.unwrap()), io::ErrorKind::UnexpectedEof);
 }
 
 #[test]
