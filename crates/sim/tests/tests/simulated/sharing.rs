@@ -82,6 +82,15 @@ fn signal(child: &Child, signal: i32) {
     assert_eq!(unsafe { libc::kill(child.id() as i32, signal) }, 0);
 }
 
+/// Returns once all its threads have stopped, which is some time after the signal.
+fn stop(child: &Child) {
+    signal(child, libc::SIGSTOP);
+    let (id, mut status) = (child.id() as i32, 0);
+    // SAFETY: it writes one status.
+    assert_eq!(unsafe { libc::waitpid(id, &mut status, libc::WUNTRACED) }, id);
+    assert!(libc::WIFSTOPPED(status));
+}
+
 fn die() -> ! {
     // SAFETY: it ends the process.
     unsafe { libc::raise(libc::SIGKILL) };
@@ -174,7 +183,7 @@ fn a_peer_that_is_killed_at_any_step_is_an_error_and_leaves_nothing() {
                 (0..STEPS).zip([(child, socket)].into_iter().chain(others))
             {
                 // The peer is held, so that it cannot die before all that is for it has been sent.
-                signal(&child, libc::SIGSTOP);
+                stop(&child);
                 socket.write_all(&[step]).unwrap();
                 let (mut channel, mut slots) =
                     Channel::<u32>::create(socket, &device, 2, LEN, kind)?;
