@@ -5,9 +5,7 @@
 //! again before it becomes available. Jobs do not wait for each other.
 
 use std::collections::VecDeque;
-use std::pin::Pin;
-use std::sync::{Arc, LazyLock};
-use std::task::{Context, Wake, Waker};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use super::sync::Mutex;
@@ -68,34 +66,8 @@ fn step(index: usize) -> Step {
 
 /// Runs `future` to its end on these threads, and holds none of them while it is pending.
 pub(crate) fn spawn_future(future: impl Future<Output = ()> + Send + 'static) {
-    let state = TaskState { idle: Some(Box::pin(future)), is_woken: false };
-    Arc::new(Task(Mutex::new(state))).wake();
-}
-
-struct Task(Mutex<TaskState, { rank::LEAF }>);
-
-struct TaskState {
-    /// `None` while a job has the future, and after its end.
-    idle: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
-    /// It was woken while a job had it, so that job polls it again.
-    is_woken: bool,
-}
-
-impl Wake for Task {
-    fn wake(self: Arc<Self>) {
-        let mut state = self.0.lock();
-        state.is_woken = state.idle.is_none();
-        let Some(mut future) = state.idle.take() else { return };
-        drop(state);
-        spawn(move || {
-            let waker = Waker::from(Arc::clone(&self));
-            while future.as_mut().poll(&mut Context::from_waker(&waker)).is_pending() {
-                let mut state = self.0.lock();
-                if !std::mem::take(&mut state.is_woken) {
-                    state.idle = Some(future);
-                    return;
-                }
-            }
-        });
-    }
+    let schedule = |runnable: async_task::Runnable| spawn(move || _ = runnable.run());
+    let (runnable, task) = async_task::spawn(future, schedule);
+    task.detach();
+    runnable.schedule();
 }
