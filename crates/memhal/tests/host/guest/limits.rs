@@ -7,7 +7,7 @@ use memhal::host::{Placement, residency};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
-use super::touched;
+use super::{seccomp, touched};
 use crate::kernel::{address, figure};
 use crate::{MIB, refused};
 
@@ -18,18 +18,7 @@ pub(super) fn on_own_thread(test: fn()) {
 
 /// Makes these system calls fail on the calling thread, as a container's profile does.
 pub(super) fn deny(calls: &[libc::c_long]) {
-    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
-    let step = |code: u32, k: u32, jf| libc::sock_filter { code: code as u16, jt: 0, jf, k };
-    let mut filter = vec![step(BPF_LD | BPF_W | BPF_ABS, 0, 0)];
-    for &call in calls {
-        filter.push(step(BPF_JMP | BPF_JEQ, call as u32, 1));
-        filter.push(step(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0));
-    }
-    filter.push(step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0));
-    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
-    let mode = libc::c_ulong::from(libc::SECCOMP_MODE_FILTER);
-    // SAFETY: the kernel copies the program, which outlives the call.
-    assert_eq!(unsafe { libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program) }, 0);
+    seccomp::forbid(calls, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32);
 }
 
 #[test]

@@ -9,6 +9,7 @@ mod formats;
 mod limits;
 mod numa;
 mod page_types;
+mod seccomp;
 
 use std::os::fd::OwnedFd;
 

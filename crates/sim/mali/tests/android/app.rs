@@ -4,15 +4,11 @@ use hal_conformance::{HostHooks, Subject, Suite};
 use memhal::{Device, opencl};
 
 use crate::rig::{self, forked};
-use crate::{as_app, assert_refused, phone};
+use crate::{as_app, assert_refused, phone, seccomp};
 
 /// Kills the process at a NUMA call, or at one that is newer than Android 8.
 pub(crate) fn forbid_system_calls() {
     use libc::*;
-    // Classic BPF, which libc does not name on Android.
-    const LOAD_CALL: u16 = 0x20;
-    const SKIP_UNLESS: u16 = 0x15;
-    const RETURN: u16 = 0x06;
     const CACHESTAT: c_long = 451;
     let numa = [SYS_mbind, SYS_get_mempolicy, SYS_set_mempolicy, SYS_move_pages, SYS_migrate_pages];
     let newer = [
@@ -24,17 +20,7 @@ pub(crate) fn forbid_system_calls() {
         SYS_pidfd_open,
         CACHESTAT,
     ];
-    let step = |code, k, jf| sock_filter { code, jt: 0, jf, k };
-    let verdicts = numa.iter().chain(&newer).flat_map(|&call| {
-        [step(SKIP_UNLESS, call as u32, 1), step(RETURN, SECCOMP_RET_KILL_PROCESS, 0)]
-    });
-    let mut filter = vec![step(LOAD_CALL, 0, 0)];
-    filter.extend(verdicts.chain([step(RETURN, SECCOMP_RET_ALLOW, 0)]));
-    let program = sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
-    unsafe {
-        assert_eq!(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
-        assert_eq!(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program), 0);
-    }
+    seccomp::forbid(&[&numa[..], &newer].concat(), SECCOMP_RET_KILL_PROCESS);
 }
 
 #[test]

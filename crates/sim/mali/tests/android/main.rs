@@ -14,6 +14,8 @@ mod kernel;
 #[allow(dead_code, reason = "the Mali's own tests use the rest")]
 #[path = "../mali/rig.rs"]
 mod rig;
+#[path = "../../../../memhal/tests/host/guest/seccomp.rs"]
+mod seccomp;
 
 use rig::Rig;
 

@@ -225,22 +225,16 @@ fn a_dma_buf_that_the_cpu_cannot_map_is_imported_all_the_same() {
 
 /// Makes `mmap` of this descriptor fail on the calling thread, as an exporter with no mapping does on all.
 fn deny_mapping(descriptor: i32) {
-    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+    use crate::seccomp::{ALLOW, LOAD, LOAD_CALL, RETURN, SKIP_UNLESS, install};
     const FIFTH_ARGUMENT: u32 = 48;
-    let mut filter = [
-        (BPF_LD | BPF_W | BPF_ABS, 0, 0),
-        (BPF_JMP | BPF_JEQ, libc::SYS_mmap as u32, 3),
-        (BPF_LD | BPF_W | BPF_ABS, FIFTH_ARGUMENT, 0),
-        (BPF_JMP | BPF_JEQ, descriptor as u32, 1),
-        (BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EINVAL as u32, 0),
-        (BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
-    ]
-    .map(|(code, k, jf)| libc::sock_filter { code: code as u16, jt: 0, jf, k });
-    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
-    assert_eq!(
-        unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) },
-        0
-    );
+    install([
+        LOAD_CALL,
+        (SKIP_UNLESS, libc::SYS_mmap as u32, 3),
+        (LOAD, FIFTH_ARGUMENT, 0),
+        (SKIP_UNLESS, descriptor as u32, 1),
+        (RETURN, libc::SECCOMP_RET_ERRNO | libc::EINVAL as u32, 0),
+        ALLOW,
+    ]);
 }
 
 #[test]

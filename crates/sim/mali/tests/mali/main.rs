@@ -17,3 +17,6 @@ mod kernel;
 mod layer;
 mod lifetime;
 mod rig;
+#[allow(dead_code, reason = "other tests use the rest")]
+#[path = "../../../../memhal/tests/host/guest/seccomp.rs"]
+mod seccomp;

@@ -20,4 +20,6 @@ mod peers;
 mod rig;
 mod rules;
 mod script;
+#[path = "../../../../memhal/tests/host/guest/seccomp.rs"]
+mod seccomp;
 mod sharing;

@@ -41,19 +41,8 @@ fn deny_tracing() {
     if !crate::rig::emulator().is_empty() {
         return;
     }
-    let step = |code: u32, k: u32, jf| libc::sock_filter { code: code as u16, jt: 0, jf, k };
-    let mut filter = vec![step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0)];
-    for call in [libc::SYS_ptrace, libc::SYS_pidfd_getfd, libc::SYS_process_vm_readv] {
-        filter.push(step(libc::BPF_JMP | libc::BPF_JEQ, call as u32, 1));
-        filter.push(step(libc::BPF_RET, libc::SECCOMP_RET_KILL_PROCESS, 0));
-    }
-    filter.push(step(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0));
-    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
-    // SAFETY: the kernel copies the program.
-    unsafe {
-        assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
-        assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program), 0);
-    }
+    let calls = [libc::SYS_ptrace, libc::SYS_pidfd_getfd, libc::SYS_process_vm_readv];
+    crate::seccomp::forbid(&calls, libc::SECCOMP_RET_KILL_PROCESS);
 }
 
 fn numbers(start: u32) -> Vec<u32> {
