@@ -1,6 +1,6 @@
 //! Zero-copy import of host memory, dma-bufs and Android's hardware buffers, by Arm's `cl_arm_import_memory`.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
@@ -38,6 +38,24 @@ const MIN_CACHE_LINE: usize = 64;
 const DESTROY_TIMEOUT: Duration = Duration::from_secs(1);
 
 const HOST_ADVICE: &str = "allocate with Kind::Host, which is whole pages, or Kind::Mapped instead";
+
+/// What the driver is given to import.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Source {
+    Pages,
+    DmaBuf(c_int),
+    HardwareBuffer(NonNull<c_void>),
+}
+
+impl Source {
+    fn of(memory: HostMemory) -> Self {
+        match (memory.dma_buf, memory.hardware_buffer) {
+            (Some(descriptor), _) => Self::DmaBuf(descriptor),
+            (_, Some(buffer)) => Self::HardwareBuffer(buffer),
+            (None, None) => Self::Pages,
+        }
+    }
+}
 
 /// A device's `clImportMemoryARM`, and its limits.
 #[derive(Clone)]
@@ -119,10 +137,13 @@ impl Importer {
 
     /// Refuses what the driver would. A driver gives no reason, and some give no error either.
     pub(crate) fn check(&self, memory: HostMemory) -> Result<()> {
-        let (needed, extension) = match (memory.dma_buf, memory.hardware_buffer) {
-            (Some(_), _) => (Capabilities::ATTACH_DMA_BUF, DMA_BUF_EXTENSION),
-            (_, Some(_)) => (Capabilities::ATTACH_HARDWARE_BUFFER, HARDWARE_BUFFER_EXTENSION),
-            (None, None) => (Capabilities::ATTACH_HOST, HOST_EXTENSION),
+        let source = Source::of(memory);
+        let (needed, extension) = match source {
+            Source::Pages => (Capabilities::ATTACH_HOST, HOST_EXTENSION),
+            Source::DmaBuf(_) => (Capabilities::ATTACH_DMA_BUF, DMA_BUF_EXTENSION),
+            Source::HardwareBuffer(_) => {
+                (Capabilities::ATTACH_HARDWARE_BUFFER, HARDWARE_BUFFER_EXTENSION)
+            }
         };
         if !self.capabilities.contains(needed) {
             let message =
@@ -132,7 +153,7 @@ impl Importer {
         let HostMemory { address, size, .. } = memory;
         let line = self.cache_line;
         let aligned = address.addr().get().is_multiple_of(line) && size.is_multiple_of(line);
-        if needed == Capabilities::ATTACH_HOST && !aligned {
+        if source == Source::Pages && !aligned {
             return Err(Error::invalid(format!(
                 "the address, {address:p}, and the size must be multiples of {line}; {HOST_ADVICE}"
             )));
@@ -153,15 +174,15 @@ impl Importer {
         let mut flags = BufferFlags::INDIVISIBLE;
         flags.set(BufferFlags::READ_ONLY, memory.access == Access::Read);
         let mut host_address = ptr::null_mut();
-        let mut descriptor = memory.dma_buf;
-        let (import_type, source, size) = match (&mut descriptor, memory.hardware_buffer) {
-            (Some(descriptor), _) => {
+        let mut source = Source::of(memory);
+        let (import_type, pointer, size) = match &mut source {
+            Source::DmaBuf(descriptor) => {
                 (CL_IMPORT_TYPE_DMA_BUF_ARM, ptr::from_mut(descriptor).cast(), memory.size)
             }
-            (_, Some(buffer)) => {
+            Source::HardwareBuffer(buffer) => {
                 (CL_IMPORT_TYPE_ANDROID_HARDWARE_BUFFER_ARM, buffer.as_ptr(), WHOLE_ALLOCATION)
             }
-            (None, None) => {
+            Source::Pages => {
                 // Arm promises nothing for host memory that a device outside the CPU's and the
                 // GPU's coherence domain writes.
                 flags |= BufferFlags::COHERENT_WITH_CPU_ONLY;
@@ -181,9 +202,9 @@ impl Importer {
         // is ours.
         let handle: Handle<ClMem> = unsafe {
             let raw = driver.create("clImportMemoryARM", |_, status| {
-                Some(self.function?(context.raw(), access, properties, source, size, status))
+                Some(self.function?(context.raw(), access, properties, pointer, size, status))
             });
-            Handle::new(driver, raw.map_err(|error| explain_refusal(error, memory))?)
+            Handle::new(driver, raw.map_err(|error| explain_refusal(error, source))?)
         };
         if size == WHOLE_ALLOCATION {
             // SAFETY: the buffer is live.
@@ -201,18 +222,18 @@ impl Importer {
 }
 
 /// Mali's kernel driver calls every refusal "out of memory", so the status says little.
-fn explain_refusal(error: Error, memory: HostMemory) -> Error {
+fn explain_refusal(error: Error, source: Source) -> Error {
     let (Some(call), Some(code)) = (error.call(), error.code()) else { return error };
     let answer = match code.try_into() {
         Ok(0) | Err(_) => "a null handle and no error",
         Ok(status) => error_text(status),
     };
-    let advice = match (memory.dma_buf, memory.hardware_buffer) {
-        (Some(_), _) => "the dma-buf must come from a heap or a device that the GPU can reach",
-        (_, Some(_)) => {
+    let advice = match source {
+        Source::DmaBuf(_) => "the dma-buf must come from a heap or a device that the GPU can reach",
+        Source::HardwareBuffer(_) => {
             "the hardware buffer needs a usage for the GPU, and all its planes in one allocation"
         }
-        (None, None) => {
+        Source::Pages => {
             &format!("it takes ordinary pages that no other import shares; {HOST_ADVICE}")
         }
     };
