@@ -128,6 +128,14 @@ impl Deref for ContextGuard<'_> {
 impl Drop for ContextGuard<'_> {
     #[inline]
     fn drop(&mut self) {
+        if self.previous.is_some() || self.previous_mode.is_some() {
+            self.restore();
+        }
+    }
+}
+
+impl ContextGuard<'_> {
+    fn restore(&self) {
         if let Some(mut mode) = self.previous_mode {
             // SAFETY: the mode came from the driver.
             unsafe { self.driver.cuThreadExchangeStreamCaptureMode(&mut mode) }.log();

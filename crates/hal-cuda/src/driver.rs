@@ -68,8 +68,16 @@ impl Status {
     }
 
     /// Logs a failure, for destructors, which cannot return one.
+    #[inline]
     pub(crate) fn log(self) {
-        if self.code != code::SUCCESS && !code::is_fatal(self.code) {
+        if self.code != code::SUCCESS {
+            self.warn();
+        }
+    }
+
+    #[cold]
+    fn warn(self) {
+        if !code::is_fatal(self.code) {
             tracing::warn!(call = self.call, code = self.code, "the CUDA driver refused a release");
         }
     }

@@ -32,6 +32,7 @@ pub(crate) struct Endpoint {
 }
 
 impl Endpoint {
+    #[inline]
     fn new(gpu: &Gpu, place: Place<'_>) -> Option<Self> {
         let (host, offset) = match place {
             Place::Host(address) => (address, 0),
@@ -84,6 +85,7 @@ pub(crate) struct Route<'a> {
 }
 
 impl<'a> Route<'a> {
+    #[inline]
     pub(crate) fn new(gpu: &'a Gpu, dst: Place<'_>, src: Place<'_>) -> Option<Self> {
         let (dst, src) = (Endpoint::new(gpu, dst)?, Endpoint::new(gpu, src)?);
         let by_kernel = match (&gpu.kernel, dst.kernel_address, src.kernel_address) {

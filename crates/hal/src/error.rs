@@ -46,8 +46,15 @@ pub enum ErrorKind {
 ///     "cannot allocate 64 bytes: the card is full (cuMemAlloc returned 2)"
 /// );
 /// ```
-#[derive(Clone)]
 pub struct Error(Box<Details>);
+
+impl Clone for Error {
+    /// Out of line, so that a check which may repeat an earlier error stays small enough to inline.
+    #[cold]
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
 
 #[derive(Clone)]
 struct Details {

@@ -41,6 +41,7 @@ impl<T> Arg<T> {
     /// # Errors
     ///
     /// [`Unsupported`] on a device without [pointers](crate::Capabilities::POINTERS), such as OpenCL's.
+    #[inline]
     pub fn ptr(&self) -> Result<DevicePtr<T>> {
         match self.buffer {
             Native::Address(base) => Ok(DevicePtr::new(base + self.offset as u64)),

@@ -161,11 +161,11 @@ impl Progress {
     ///
     /// Events can be recorded in another order than their numbers. Each is still recorded after the
     /// work of its own and of all lower numbers was queued, which is all that ending them needs.
-    pub(super) fn publish(&self, sequence: u64, event: Option<&Arc<RawEvent>>) {
+    pub(super) fn publish(&self, sequence: u64, event: Option<Arc<RawEvent>>) {
         let mut state = self.state.lock();
         state.latest = state.latest.max(sequence);
         if let Some(slot) = state.slot(sequence) {
-            *slot = event.cloned();
+            *slot = event;
         }
     }
 

@@ -80,7 +80,7 @@ impl Timeline {
     pub(crate) fn fence_after(&self, ticket: Ticket) -> Fence {
         let reserved = self.progress.reserve(ticket.0);
         match self.record_or_wait(Timing::Untimed) {
-            Ok(event) => self.publish(reserved, Some(&event)),
+            Ok(event) => self.publish(reserved, Some(event)),
             Err(error) => {
                 let fence = self.publish(reserved, None);
                 // The fence keeps any failure.
@@ -101,14 +101,14 @@ impl Timeline {
     pub(crate) fn try_fence(&self) -> Option<Fence> {
         let reserved = self.progress.reserve(self.progress.failures_now());
         let event = Arc::new(self.queue().record(Timing::Untimed).ok()?);
-        Some(self.publish(reserved, Some(&event)))
+        Some(self.publish(reserved, Some(event)))
     }
 
     /// A fence after all work queued so far, and its event, which notes when it is reached.
     pub(crate) fn timed_fence(&self) -> Result<(Fence, Arc<RawEvent>)> {
         let reserved = self.progress.reserve(self.ticket().0);
         let event = self.record_or_wait(Timing::Timed)?;
-        Ok((self.publish(reserved, Some(&event)), event))
+        Ok((self.publish(reserved, Some(Arc::clone(&event))), event))
     }
 
     /// Records an event. While the driver has none left, it waits for older ones to come back.
@@ -123,7 +123,7 @@ impl Timeline {
         }
     }
 
-    fn publish(&self, reserved: Reservation, event: Option<&Arc<RawEvent>>) -> Fence {
+    fn publish(&self, reserved: Reservation, event: Option<Arc<RawEvent>>) -> Fence {
         let Reservation { epoch, sequence, backlog } = reserved;
         self.progress.publish(sequence, event);
         if backlog > BACKLOG

@@ -13,8 +13,8 @@ use hal::{Access, Error, Result};
 use super::{Fence, Fences, Signal, Timeline};
 use crate::driver::Readiness;
 use crate::sys::rank;
-use crate::sys::sync::Mutex;
 use crate::sys::sync::atomic::{AtomicU8, Ordering};
+use crate::sys::sync::{Mutex, MutexGuard};
 
 /// How an operation uses memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,6 +98,33 @@ impl Hazards {
         })
     }
 
+    /// Records work by moving on the fence of the last work just like it, as a loop on one stream can.
+    /// That changes no summary. Returns false if there is no such fence.
+    #[inline]
+    fn advance_to(&mut self, access: Access, fence: &Fence) -> bool {
+        match access {
+            Access::Read => self.reads.advance_to(fence),
+            Access::Write => {
+                self.reads.is_empty()
+                    && self.zeroing == Zeroing::Done
+                    && self.writes.advance_to(fence)
+            }
+        }
+    }
+
+    /// Records any work, and returns the hazards that it replaces.
+    fn add(&mut self, access: Access, fence: Fence, queued: Queued) -> Option<Self> {
+        match (access, queued) {
+            (Access::Read, _) => self.reads.insert(fence),
+            (Access::Write, Queued::Part) => self.writes.insert(fence),
+            (Access::Write, Queued::All) => {
+                let written = Self { writes: fence.into(), ..Self::default() };
+                return Some(std::mem::replace(self, written));
+            }
+        }
+        None
+    }
+
     #[inline]
     fn summary(&self) -> u8 {
         let blocks_reads = self.zeroing != Zeroing::Done || !self.writes.is_empty();
@@ -133,7 +160,7 @@ impl Tracker {
     #[inline]
     pub(crate) fn is_clear(&self, access: Access) -> bool {
         let blocks = if access == Access::Read { BLOCKS_READS } else { BLOCKS_WRITES };
-        // Pairs with `update`, so that the zeros and the work that another reader saw end are visible.
+        // Pairs with `unlock`, so that the zeros and the work that another reader saw end are visible.
         self.summary.load(Ordering::Acquire) & blocks == 0
     }
 
@@ -189,23 +216,15 @@ impl Tracker {
     }
 
     /// Records work that was ordered after its hazards.
+    #[inline]
     pub(crate) fn record(&self, access: Access, fence: &Fence, queued: Queued) {
-        // They may hold another library's objects, which are dropped with the lock released.
-        let _replaced = self.update(|all| {
-            let is_only_written = all.reads.is_empty() && all.zeroing == Zeroing::Done;
-            match (access, queued) {
-                (Access::Read, _) if all.reads.advance_to(fence) => {}
-                (Access::Read, _) => all.reads.insert(fence.clone()),
-                (Access::Write, Queued::Part) => all.writes.insert(fence.clone()),
-                (Access::Write, Queued::All) if is_only_written && all.writes.advance_to(fence) => {
-                }
-                (Access::Write, Queued::All) => {
-                    let written = Hazards { writes: fence.clone().into(), ..Hazards::default() };
-                    return Some(std::mem::replace(all, written));
-                }
-            }
-            None
-        });
+        let mut all = self.hazards.lock();
+        if !all.advance_to(access, fence) {
+            let replaced = all.add(access, fence.clone(), queued);
+            self.unlock(all);
+            // It may hold another library's objects, whose destructors must not run under the lock.
+            drop(replaced);
+        }
     }
 
     /// Records the queued zeroing of bytes that the buffer has just gained.
@@ -306,8 +325,12 @@ impl Tracker {
     fn update<R>(&self, change: impl FnOnce(&mut Hazards) -> R) -> R {
         let mut hazards = self.hazards.lock();
         let result = change(&mut hazards);
-        self.summary.store(hazards.summary(), Ordering::Release);
+        self.unlock(hazards);
         result
+    }
+
+    fn unlock(&self, hazards: MutexGuard<'_, Hazards, { rank::TRACKER }>) {
+        self.summary.store(hazards.summary(), Ordering::Release);
     }
 }
 

@@ -26,6 +26,7 @@ impl Restriction {
         !matches!(self, Self::Protected | Self::Released(Access::Write))
     }
 
+    #[cold]
     pub(crate) fn error(self) -> Error {
         Error::invalid(match self {
             Self::ReadOnlyBuffer => {
@@ -208,8 +209,18 @@ impl Allocation {
         buffers.find(|buffer| std::ptr::eq(&**buffer.device(), device))
     }
 
+    #[inline]
     pub(crate) fn has_attachments(&self) -> bool {
         !self.attachments.is_empty()
+    }
+
+    /// Returns false if no driver needs to be told when the CPU or a device begins to use it.
+    #[inline]
+    pub(crate) fn may_change_hands(&self) -> bool {
+        let needs_telling = |buffer: &RawBuffer| {
+            buffer.has(BufferFlags::BRACKETED) || buffer.has(BufferFlags::DEVICE_BRACKETED)
+        };
+        self.has_attachments() || self.buffer().is_some_and(needs_telling)
     }
 
     /// Makes this host memory usable in place by the device of `pool`.

@@ -205,12 +205,14 @@ impl<'a> Span<'a> {
     }
 
     /// What the kernels of `device` call the buffer that it lies in.
+    #[inline]
     pub(crate) fn native_on(self, device: &RawDevice) -> Result<Native> {
-        if self.is_on(device)
-            && let Some(native) = self.buffer_on(device).and_then(RawBuffer::native)
-        {
-            return Ok(native);
-        }
+        let buffer = if self.is_on(device) { self.buffer_on(device) } else { None };
+        buffer.and_then(RawBuffer::native).ok_or_else(|| self.out_of_reach_of(device))
+    }
+
+    #[cold]
+    fn out_of_reach_of(self, device: &RawDevice) -> Error {
         let advice = match (self.allocation(), self.kind()) {
             (None, _) => "a plain slice; upload it first".to_owned(),
             (_, Kind::Host) => "host memory until it is attached; see Mem::attach".to_owned(),
@@ -219,7 +221,7 @@ impl<'a> Span<'a> {
             }
             (_, kind) => format!("{kind} memory; allocate with Kind::Mapped instead"),
         };
-        Err(Error::invalid(format!("the kernels of {device} cannot reach {advice}")))
+        Error::invalid(format!("the kernels of {device} cannot reach {advice}"))
     }
 }
 

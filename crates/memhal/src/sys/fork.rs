@@ -20,11 +20,13 @@ pub(crate) fn is_child() -> bool {
 /// Fails in a forked child.
 #[inline]
 pub(crate) fn check() -> Result<()> {
-    if is_child() {
-        let reason = "this process was forked from one that uses memhal, and drivers do not survive a fork; exec first";
-        return Err(Error::new(ErrorKind::DeviceLost, reason));
-    }
-    Ok(())
+    if is_child() { Err(refusal()) } else { Ok(()) }
+}
+
+#[cold]
+fn refusal() -> Error {
+    let reason = "this process was forked from one that uses memhal, and drivers do not survive a fork; exec first";
+    Error::new(ErrorKind::DeviceLost, reason)
 }
 
 /// Starts watching for forks.

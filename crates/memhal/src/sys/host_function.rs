@@ -25,10 +25,12 @@ pub(crate) fn run(function: impl FnOnce()) -> Option<String> {
 /// Fails inside a host function.
 #[inline]
 pub(crate) fn check() -> Result<()> {
-    if IS_INSIDE.with(Cell::get) {
-        return Err(Error::invalid(
-            "a function queued with Launch::call holds up its stream, so it can neither wait for work nor use a device; do this outside the function",
-        ));
-    }
-    Ok(())
+    if IS_INSIDE.with(Cell::get) { Err(refusal()) } else { Ok(()) }
+}
+
+#[cold]
+fn refusal() -> Error {
+    Error::invalid(
+        "a function queued with Launch::call holds up its stream, so it can neither wait for work nor use a device; do this outside the function",
+    )
 }

@@ -122,10 +122,10 @@ mod x86 {
 
     #[inline]
     pub(super) fn prefetch(start: *const u8, size: usize) {
-        for offset in (0..size).step_by(LINE).chain([size.saturating_sub(1)]) {
+        for line in 0..(start.addr() % LINE + size).div_ceil(LINE) {
             // SAFETY: a prefetch reads nothing, and never faults.
             unsafe {
-                asm!("prefetcht0 [{}]", in(reg) start.wrapping_add(offset), options(nostack, readonly, preserves_flags));
+                asm!("prefetcht0 [{}]", in(reg) start.wrapping_add(line * LINE), options(nostack, readonly, preserves_flags));
             }
         }
     }

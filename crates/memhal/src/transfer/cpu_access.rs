@@ -67,7 +67,14 @@ pub(super) unsafe fn begin_cpu_access(span: Span<'_>, access: Access) -> Result<
 /// Takes `span` back from the CPU, for a device to use.
 #[inline]
 pub(crate) fn end_cpu_access(span: Span<'_>, access: Access) -> Result<()> {
-    span.allocation().into_iter().flat_map(Allocation::buffers).try_for_each(|buffer| {
+    match span.allocation() {
+        Some(allocation) if allocation.may_change_hands() => hand_to_devices(allocation, access),
+        _ => Ok(()),
+    }
+}
+
+fn hand_to_devices(allocation: &Allocation, access: Access) -> Result<()> {
+    allocation.buffers().try_for_each(|buffer| {
         // SAFETY: a buffer that needs mapping is never split, so the span's borrow excludes conflicting ones.
         unsafe { buffer.end_cpu_access(access) }?;
         buffer.begin_device_access(access)
