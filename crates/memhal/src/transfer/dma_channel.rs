@@ -1,4 +1,7 @@
 //! The DMA between one device and its ring.
+//!
+//! A lone copy keeps the link busy with short chunks and frequent polls. Beside other copies the link is
+//! busy anyway, and the driver's locks are the limit, so a copy makes as few calls as it can.
 
 use std::collections::VecDeque;
 
@@ -65,7 +68,8 @@ impl<'a> DmaChannel<'a> {
         self.ring.size()
     }
 
-    /// Queues the next chunk, if the bytes up to `ready` make one that is worth a call.
+    /// Queues the next chunk, if the bytes up to `ready` make one that is worth a call. `lone_chunk` is its
+    /// size if the copy is alone.
     ///
     /// # Safety
     ///
@@ -74,13 +78,16 @@ impl<'a> DmaChannel<'a> {
         &mut self,
         packed: &Packed<'_>,
         ready: usize,
-        chunk: usize,
+        lone_chunk: usize,
     ) -> Result<bool> {
-        let ring = self.ring.map();
+        let (ring, is_alone) = (self.ring.map(), self.ring.is_alone());
+        let chunk =
+            if is_alone { lone_chunk.min(self.ring.size() / 4) } else { self.ring.size() / 2 };
         let full = chunk.min(ring.contiguous(self.submitted)).min(packed.size() - self.submitted);
         let size = full.min(ready - self.submitted);
         // A short chunk is better than a link that is about to fall idle.
-        if size == 0 || (size < full && (size < SHORTEST_CHUNK || self.in_flight.len() > 1)) {
+        let may_be_short = is_alone && size >= SHORTEST_CHUNK && self.in_flight.len() <= 1;
+        if size == 0 || (size < full && !may_be_short) {
             return Ok(false);
         }
         if self.in_flight.is_empty() {
@@ -109,8 +116,11 @@ impl<'a> DmaChannel<'a> {
         Ok(true)
     }
 
-    /// Notes the oldest chunk if it has arrived.
-    pub(super) fn poll(&mut self) -> Result<bool> {
+    /// Notes the oldest chunk if it has arrived. `work_in_hand` is the bytes that the CPU can copy without it.
+    pub(super) fn poll(&mut self, work_in_hand: usize) -> Result<bool> {
+        if !self.ring.is_alone() && work_in_hand > SHORTEST_CHUNK {
+            return Ok(false);
+        }
         let Some((end, event)) = self.in_flight.front() else { return Ok(false) };
         let is_complete = self.device.query_event(event)?;
         if is_complete {

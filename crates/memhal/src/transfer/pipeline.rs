@@ -64,8 +64,8 @@ pub(super) unsafe fn copy(
     let is_upload = inbound.is_none();
     let mut tuning = Tuning::staged(packed.size());
     match &rings.src {
-        Some(ring) if ring.is_contended() => tuning = tuning.reading_small_ring(ring.size()),
-        Some(_) => {}
+        Some(ring) if ring.is_alone() || ring.size() >= tuning.ring => {}
+        Some(ring) => tuning = tuning.reading_small_ring(ring.size()),
         None => tuning.stores = store_choice::for_upload(packed.size()),
     }
     let state = PipelineState::new(Blocks { dst: to, src: from, packed, tuning })?;
@@ -157,23 +157,22 @@ impl<'a> PipelineState<'a> {
                 blocks_done += 1;
             }
             let copied = size.min(blocks_done * block);
+            let untaken = (blocks_opened - self.next.load(Ordering::Relaxed)) * block;
             let mut open_bytes = size;
             let mut has_moved = false;
             if let Some(channel) = inbound {
                 // Chunks start small, so that the CPU has work early.
-                let chunk =
-                    chunk.min(channel.submitted().max(2 * block)).min(channel.ring_size() / 4);
+                let chunk = chunk.min(channel.submitted().max(2 * block));
                 // SAFETY: the CPU has left the ring up to one lap ahead of what it has copied.
                 has_moved |=
                     unsafe { channel.submit(packed, copied + channel.ring_size(), chunk)? };
-                has_moved |= channel.poll()?;
+                has_moved |= channel.poll(untaken)?;
                 open_bytes = channel.completed();
             }
             if let Some(channel) = outbound {
                 // SAFETY: the CPU has filled the ring up to what it has copied.
-                has_moved |=
-                    unsafe { channel.submit(packed, copied, chunk.min(channel.ring_size() / 4))? };
-                has_moved |= channel.poll()?;
+                has_moved |= unsafe { channel.submit(packed, copied, chunk)? };
+                has_moved |= channel.poll(untaken)?;
                 open_bytes = open_bytes.min(channel.completed() + channel.ring_size());
             }
             if outbound.as_ref().map_or(copied, DmaChannel::submitted) == size {

@@ -21,6 +21,7 @@ pub(crate) struct Panel {
     pub(crate) is_capturing: AtomicBool,
     /// The events that were recorded meanwhile, which the contract forbids.
     pub(crate) captured_events: AtomicUsize,
+    pub(crate) copies: AtomicUsize,
     pub(crate) fills: AtomicUsize,
     /// Bytes that were handed over in ordinary memory.
     pub(crate) unstaged: AtomicUsize,
@@ -30,6 +31,7 @@ pub(crate) struct Panel {
     pub(crate) confirms_nothing: AtomicBool,
     /// New buffers say that freeing them stalls the device.
     pub(crate) has_stalling_frees: AtomicBool,
+    pub(crate) hold_next_copy: Hold,
     pub(crate) hold_next_free: Hold,
     pub(crate) hold_next_event_wait: Hold,
     pub(crate) buffers: AtomicUsize,
@@ -191,6 +193,8 @@ impl Drop for Queue {
 unsafe impl Memcpy for Queue {
     unsafe fn copy(&self, dst: Place<'_>, src: Place<'_>, size: usize) -> Result<()> {
         self.panel.calls.fetch_add(1, SeqCst);
+        self.panel.copies.fetch_add(1, SeqCst);
+        pass(&self.panel.hold_next_copy);
         if self.panel.fail_next_copy.swap(false, SeqCst) {
             self.has_failed.store(true, SeqCst);
             return Ok(());

@@ -1,6 +1,7 @@
 //! The transfer engine, and the zeros that it can skip.
 
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::mpsc;
 
 use memhal::{Kind, Piece, Route, Rows};
 
@@ -51,6 +52,24 @@ fn racing_copies_share_the_limit_and_all_arrive() {
         }
     });
     assert!(panel.peak_pinned.load(SeqCst) <= 8 * MIB);
+}
+
+#[test]
+fn beside_another_copy_a_ring_goes_to_the_driver_in_halves() {
+    let (device, panel) = card::open();
+    let data = random(4 * MIB);
+    let ((has_begun, begun), (release, released)) = (mpsc::channel(), mpsc::channel());
+    *panel.hold_next_copy.lock().unwrap() = Some((has_begun, released));
+    let (copied, calls) = std::thread::scope(|scope| {
+        scope.spawn(|| device.upload(&data).unwrap());
+        begun.recv().unwrap();
+        let _release = release;
+        let before = panel.copies.load(SeqCst);
+        let copied = device.upload(&data).unwrap().to_vec().unwrap();
+        (copied, panel.copies.load(SeqCst) - before)
+    });
+    assert!(copied == data);
+    assert_eq!((calls, panel.unstaged.load(SeqCst)), (4, 0));
 }
 
 #[test]

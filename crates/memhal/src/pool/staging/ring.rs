@@ -38,9 +38,9 @@ impl Ring<'_> {
         self.slabs.len() * self.slab_size()
     }
 
-    /// Returns true if it is smaller than was asked for, while other copies have rings too.
-    pub(crate) fn is_contended(&self) -> bool {
-        self.share.is_contended
+    /// Returns true if no other copy had a ring when it was taken.
+    pub(crate) fn is_alone(&self) -> bool {
+        self.share.is_alone
     }
 
     pub(crate) fn map(&self) -> RingMap<'_> {

@@ -29,8 +29,8 @@ struct State {
 pub(super) struct Share<'a> {
     shares: &'a Shares,
     pub(super) slabs: usize,
-    /// Whether it has fewer than it wanted while other copies are under way.
-    pub(super) is_contended: bool,
+    /// Whether no other copy was under way, or waiting, when it was taken.
+    pub(super) is_alone: bool,
 }
 
 impl Shares {
@@ -65,7 +65,7 @@ impl Shares {
         let fair = if copies == 1 { free } else { (limit / copies).min(free - 1) };
         let slabs = wanted.min(fair).max(1);
         state.slabs += slabs;
-        Some(Share { shares: self, slabs, is_contended: copies > 1 && slabs < wanted })
+        Some(Share { shares: self, slabs, is_alone: copies == 1 })
     }
 
     fn wake(&self, state: &State) {
@@ -94,10 +94,10 @@ mod tests {
         let taken: Vec<_> = std::iter::from_fn(|| shares.take(8, 14, Duration::ZERO)).collect();
         assert!(taken.iter().map(|share| share.slabs).eq([8, 5, 1]));
         assert!(shares.take(1, 14, Duration::from_millis(1)).is_none());
-        assert!(taken.iter().map(|share| share.is_contended).eq([false, true, true]));
+        assert!(taken.iter().map(|share| share.is_alone).eq([true, false, false]));
         drop(taken);
         let alone = shares.take(20, 14, Duration::ZERO).unwrap();
-        assert_eq!((alone.slabs, alone.is_contended), (14, false));
+        assert_eq!((alone.slabs, alone.is_alone), (14, true));
     }
 
     #[test]
