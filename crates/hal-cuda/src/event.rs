@@ -30,9 +30,17 @@ impl CudaEvent {
         let cached = context.event_cache.take(timing);
         let handle = cached.map_or_else(|| create(context.driver, timing), Ok)?;
         let event = Self { context: Arc::clone(context), handle, timing };
-        // SAFETY: the event and the stream are of the current context.
-        unsafe { context.driver.cuEventRecord(event.handle(), stream) }.check()?;
-        Ok(event)
+        // SAFETY: the caller's terms.
+        unsafe { event.record_on(stream) }.map(|()| event)
+    }
+
+    /// # Safety
+    ///
+    /// `stream` is a stream of the current context.
+    #[inline]
+    pub(crate) unsafe fn record_on(&self, stream: CUstream) -> Result<()> {
+        // SAFETY: both are alive, and the driver refuses an event of another context.
+        unsafe { self.context.driver.cuEventRecord(self.handle(), stream) }.check()
     }
 
     pub(crate) fn handle(&self) -> CUevent {
@@ -73,6 +81,10 @@ unsafe impl Event for CudaEvent {
             .check()?;
         // A start that came later gives a negative time, which reads as none.
         Ok(Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default())
+    }
+
+    fn is_reusable(&self) -> bool {
+        self.timing == Timing::Untimed
     }
 }
 

@@ -1,4 +1,4 @@
-//! Idle events, kept for reuse: memhal records one after every queued operation.
+//! Dropped events, kept for reuse: memhal records one after every queued operation and staged chunk.
 
 use std::sync::Mutex;
 

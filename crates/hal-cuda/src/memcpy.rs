@@ -143,6 +143,13 @@ unsafe impl Memcpy for CudaQueue {
         Ok(Box::new(self.stream.record(timing)?))
     }
 
+    fn record_again(&self, event: &mut dyn Event) -> Result<()> {
+        let event = event
+            .downcast_ref()
+            .ok_or_else(|| Error::unsupported("a CUDA stream records only CUDA events"))?;
+        self.stream.record_again(event)
+    }
+
     fn wait(&self, event: &dyn Event) -> Result<()> {
         let event = event
             .downcast_ref()

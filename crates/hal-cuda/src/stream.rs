@@ -86,6 +86,14 @@ impl Stream {
     }
 
     #[inline]
+    pub(crate) fn record_again(&self, event: &CudaEvent) -> Result<()> {
+        // SAFETY: the stream is of this context, which is current.
+        self.submit_in(self.context.make_current()?, |stream| unsafe {
+            event.record_on(stream.handle)
+        })
+    }
+
+    #[inline]
     fn submit_in<T>(
         &self,
         driver: ContextGuard<'_>,

@@ -50,6 +50,13 @@ pub unsafe trait Event: Any + Send + Sync {
     fn elapsed_since(&self, _start: &dyn Event) -> Result<Duration> {
         Err(Error::unsupported("this device does not time events"))
     }
+
+    /// Whether [`Memcpy::record_again`](crate::Memcpy::record_again) takes it.
+    ///
+    /// An idle stream keeps a few dozen reusable events, so answer false where events are scarce.
+    fn is_reusable(&self) -> bool {
+        false
+    }
 }
 
 impl dyn Event {

@@ -102,6 +102,17 @@ pub unsafe trait Memcpy: Any + Send + Sync {
     /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the driver has run out of events.
     fn record(&self, timing: Timing) -> Result<Box<dyn Event>>;
 
+    /// As [`record`](Self::record), with a [reusable](Event::is_reusable) event of this queue whose work has
+    /// ended. Queues that were told to wait for it earlier are not affected.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) for an event that is not reusable. After any error, the
+    /// event is only dropped.
+    fn record_again(&self, _event: &mut dyn Event) -> Result<()> {
+        Err(Error::unsupported("this device records each event once"))
+    }
+
     /// Holds later work until `event` completes, without blocking. If the work before the event
     /// fails, this queue reports a failure too.
     ///

@@ -53,6 +53,12 @@ fn an_event_that_completes_early() {
 }
 
 #[test]
+fn a_reused_event_that_stays_complete() {
+    let cases = ["raw/an_event_recorded_again_follows_the_later_work"];
+    assert_catches(Flaw::StaleReusedEvents, "had to wait", &cases);
+}
+
+#[test]
 fn a_short_copy() {
     let cases = ["raw/every_accepted_copy", "copy/flat_copies_join_every_pair_of_kinds"];
     assert_catches(Flaw::ShortCopies, "differ", &cases);

@@ -1,10 +1,12 @@
 //! The host's backend, posing as a small card, with one flaw.
 
+use std::any::Any;
 use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::Duration;
 
 use hal::{
     Allocator, Buffer, BufferFlags, Capabilities, DeviceInfo, Error, ErrorKind, Event, Kind,
@@ -24,6 +26,8 @@ pub(crate) enum Flaw {
     BlocksInWaits,
     /// Events are complete from the start.
     EarlyEvents,
+    /// An event that is recorded again stays complete.
+    StaleReusedEvents,
     /// Copies of over 4 KiB lose their last byte.
     ShortCopies,
     /// Fills write one byte too many, where the buffer has one.
@@ -197,6 +201,39 @@ unsafe impl Event for FailedEvent {
     }
 }
 
+struct Mark(Box<dyn Event>);
+
+// SAFETY: as for `Card`.
+unsafe impl Event for Mark {
+    fn is_complete(&self) -> Result<bool> {
+        self.0.is_complete()
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.0.synchronize()
+    }
+
+    fn elapsed_since(&self, start: &dyn Event) -> Result<Duration> {
+        self.0.elapsed_since(start.downcast_ref::<Self>().map_or(start, |mark| &*mark.0))
+    }
+
+    fn is_reusable(&self) -> bool {
+        true
+    }
+}
+
+impl Queue {
+    fn mark(&self) -> Result<Mark> {
+        if self.flaw == Flaw::EarlyEvents {
+            return hal_host::open().create_queue()?.record(Timing::Untimed).map(Mark);
+        }
+        if self.has_failed.load(Ordering::SeqCst) && self.flaw != Flaw::SilentEvents {
+            return Ok(Mark(Box::new(FailedEvent)));
+        }
+        self.host.record(Timing::Untimed).map(Mark)
+    }
+}
+
 // SAFETY: as for `Card`.
 unsafe impl Memcpy for Queue {
     unsafe fn copy(&self, dst: Place<'_>, src: Place<'_>, size: usize) -> Result<()> {
@@ -226,16 +263,18 @@ unsafe impl Memcpy for Queue {
     }
 
     fn record(&self, _timing: Timing) -> Result<Box<dyn Event>> {
-        if self.flaw == Flaw::EarlyEvents {
-            return hal_host::open().create_queue()?.record(Timing::Untimed);
+        Ok(Box::new(self.mark()?))
+    }
+
+    fn record_again(&self, event: &mut dyn Event) -> Result<()> {
+        if self.flaw != Flaw::StaleReusedEvents {
+            *(event as &mut dyn Any).downcast_mut().unwrap() = self.mark()?;
         }
-        if self.has_failed.load(Ordering::SeqCst) && self.flaw != Flaw::SilentEvents {
-            return Ok(Box::new(FailedEvent));
-        }
-        self.host.record(Timing::Untimed)
+        Ok(())
     }
 
     fn wait(&self, event: &dyn Event) -> Result<()> {
+        let event = event.downcast_ref::<Mark>().map_or(event, |mark| &*mark.0);
         if event.downcast_ref::<FailedEvent>().is_some() {
             self.has_failed.store(true, Ordering::SeqCst);
             return Ok(());

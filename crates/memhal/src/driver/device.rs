@@ -17,7 +17,10 @@ use crate::sys::sync::Mutex;
 use crate::sys::{cores, exit, host_function, rank};
 
 /// A backend's event. [`RawDevice`] has the calls on it.
-pub(crate) struct RawEvent(pub(super) ParentOnly<Box<dyn Event>>);
+pub(crate) struct RawEvent {
+    pub(super) backend: ParentOnly<Box<dyn Event>>,
+    pub(crate) is_reusable: bool,
+}
 
 /// What a device has answered when it was asked for access to another.
 struct Peer {
@@ -180,16 +183,16 @@ impl RawDevice {
 
     /// Returns true if the queue has reached `event`. It never blocks.
     pub(crate) fn query_event(&self, event: &RawEvent) -> Result<bool> {
-        self.call_to_clean_up(|| event.0.is_complete())
+        self.call_to_clean_up(|| event.backend.is_complete())
     }
 
     pub(crate) fn wait_for_event(&self, event: &RawEvent) -> Result<()> {
-        self.call_to_clean_up(|| event.0.synchronize())
+        self.call_to_clean_up(|| event.backend.synchronize())
     }
 
     /// Both events are timed, complete and of this device.
     pub(crate) fn elapsed_time(&self, start: &RawEvent, end: &RawEvent) -> Result<Duration> {
-        self.call(|_| end.0.elapsed_since(&**start.0))
+        self.call(|_| end.backend.elapsed_since(&**start.backend))
     }
 }
 

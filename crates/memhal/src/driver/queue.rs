@@ -146,12 +146,20 @@ impl Queue<'_> {
     pub(crate) fn record(self, timing: Timing) -> Result<RawEvent> {
         self.device.frees().activity().note_use();
         let event = self.device.call_to_create(|_| self.backend.record(timing))?;
-        Ok(RawEvent(ParentOnly::new(event)))
+        let is_reusable = timing == Timing::Untimed && event.is_reusable();
+        Ok(RawEvent { backend: ParentOnly::new(event), is_reusable })
+    }
+
+    /// `event` is reusable and of this queue, and its work has ended.
+    #[inline]
+    pub(crate) fn record_again(self, event: &mut RawEvent) -> Result<()> {
+        self.device.frees().activity().note_use();
+        self.device.call(|_| self.backend.record_again(&mut **event.backend))
     }
 
     /// Holds later work until `event` completes, without blocking.
     pub(crate) fn wait(self, event: &RawEvent) -> Result<()> {
-        self.device.call(|_| self.backend.wait(&**event.0))
+        self.device.call(|_| self.backend.wait(&**event.backend))
     }
 
     /// `function` does not unwind.

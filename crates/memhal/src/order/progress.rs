@@ -26,6 +26,10 @@ use crate::sys::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use crate::sys::sync::{Condvar, Mutex, MutexGuard};
 use crate::sys::{self, host_function, rank};
 
+/// With this many events pending, the older half is polled, so that a stream which nobody waits for
+/// still gives its events back. As many spent ones are kept.
+pub(super) const BACKLOG: usize = 64;
+
 enum Phase {
     Running,
     Draining,
@@ -38,6 +42,8 @@ struct State {
     ended: u64,
     /// The event of each later number. `None` while it is being recorded, and if that failed.
     events: VecDeque<Option<Arc<RawEvent>>>,
+    /// Reusable events whose work has ended. A thread that was asking about one may still hold it.
+    spent: Vec<Arc<RawEvent>>,
     /// The highest number that has a fence.
     latest: u64,
     epoch: Arc<Epoch>,
@@ -74,6 +80,8 @@ pub(super) struct Reservation {
     pub(super) sequence: u64,
     /// How many numbers are pending, this one included.
     pub(super) backlog: usize,
+    /// An event that may be recorded again, if no other thread holds it.
+    pub(super) spent: Option<Arc<RawEvent>>,
 }
 
 pub(super) struct Progress {
@@ -94,6 +102,7 @@ impl Progress {
                 phase: Phase::Running,
                 ended: 0,
                 events: VecDeque::new(),
+                spent: Vec::new(),
                 latest: 0,
                 epoch: Epoch::new(Weak::clone(stream), 0),
                 failed: None,
@@ -154,7 +163,12 @@ impl Progress {
             }
             _ => Arc::clone(&state.epoch),
         };
-        Reservation { epoch, sequence: state.last(), backlog: state.events.len() }
+        Reservation {
+            epoch,
+            sequence: state.last(),
+            backlog: state.events.len(),
+            spent: state.spent.pop(),
+        }
     }
 
     /// Files the event of a reserved number, which may now have a fence.
@@ -316,7 +330,15 @@ impl Progress {
     /// Ends the work up to `sequence`, and the epoch too if that has reached a failure.
     fn end_work(&self, mut state: Guard<'_>, sequence: u64) {
         let count = (sequence - state.ended) as usize;
-        let events: SmallVec<[_; 32]> = state.events.drain(..count).collect();
+        let State { events, spent, .. } = &mut *state;
+        let mut dropped = SmallVec::<[_; BACKLOG / 2]>::new();
+        for event in events.drain(..count).flatten() {
+            if event.is_reusable && spent.len() < BACKLOG {
+                spent.push(event);
+            } else {
+                dropped.push(event);
+            }
+        }
         state.ended = sequence;
         state.epoch.mark_ended(sequence);
         if let Err(error) = state.epoch.outcome(sequence + 1) {
@@ -327,7 +349,7 @@ impl Progress {
         }
         // Dropping an event calls the driver.
         drop(state);
-        drop(events);
+        drop(dropped);
     }
 }
 

@@ -4,15 +4,11 @@ use std::sync::Arc;
 
 use hal::{Error, ErrorKind, Result, Timing};
 
-use super::progress::{Progress, Reservation};
+use super::progress::{BACKLOG, Progress, Reservation};
 use super::{Fence, Fences};
 use crate::driver::{OwnedQueue, Queue, RawDevice, RawEvent, When};
 use crate::sys::sync::atomic::{AtomicBool, Ordering};
 use crate::sys::{fork, host_function};
-
-/// With this many events pending, the older half is polled, so that a stream which nobody waits for
-/// still gives its events back.
-const BACKLOG: usize = 64;
 
 /// The moment before some work is ordered and queued.
 #[derive(Clone, Copy)]
@@ -78,8 +74,9 @@ impl Timeline {
 
     /// The fence of the work queued since `ticket`. If no event can be had, it waits for that work.
     pub(crate) fn fence_after(&self, ticket: Ticket) -> Fence {
-        let reserved = self.progress.reserve(ticket.0);
-        match self.record_or_wait(Timing::Untimed) {
+        let mut reserved = self.progress.reserve(ticket.0);
+        let reused = reserved.spent.take().and_then(|event| self.record_again(event));
+        match reused.map_or_else(|| self.record_or_wait(Timing::Untimed), Ok) {
             Ok(event) => self.publish(reserved, Some(event)),
             Err(error) => {
                 let fence = self.publish(reserved, None);
@@ -111,6 +108,12 @@ impl Timeline {
         Ok((self.publish(reserved, Some(Arc::clone(&event))), event))
     }
 
+    /// Returns `None` if another thread still holds the event, or the driver refuses it.
+    fn record_again(&self, mut event: Arc<RawEvent>) -> Option<Arc<RawEvent>> {
+        self.queue().record_again(Arc::get_mut(&mut event)?).ok()?;
+        Some(event)
+    }
+
     /// Records an event. While the driver has none left, it waits for older ones to come back.
     fn record_or_wait(&self, timing: Timing) -> Result<Arc<RawEvent>> {
         loop {
@@ -124,7 +127,7 @@ impl Timeline {
     }
 
     fn publish(&self, reserved: Reservation, event: Option<Arc<RawEvent>>) -> Fence {
-        let Reservation { epoch, sequence, backlog } = reserved;
+        let Reservation { epoch, sequence, backlog, .. } = reserved;
         self.progress.publish(sequence, event);
         if backlog > BACKLOG
             && let Some(older) = self.progress.oldest_event(BACKLOG / 2 - 1)

@@ -4,7 +4,7 @@
 //! So every call fails before it takes a lock, and every drop skips the driver.
 
 use std::mem::ManuallyDrop;
-use std::ops::Deref;
+use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use hal::{Error, ErrorKind, Result};
@@ -56,6 +56,12 @@ impl<T> Deref for ParentOnly<T> {
 
     fn deref(&self) -> &T {
         &self.0
+    }
+}
+
+impl<T> DerefMut for ParentOnly<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.0
     }
 }
 

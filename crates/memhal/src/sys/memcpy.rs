@@ -37,7 +37,7 @@ impl Stores {
     }
 }
 
-/// Starts bringing bytes into the cache, where the processor can. Any address will do.
+/// Starts bringing bytes into the cache to be written, where the processor can. Any address will do.
 #[inline]
 pub(crate) fn prefetch(_start: *const u8, _size: usize) {
     #[cfg(target_arch = "x86_64")]
@@ -125,7 +125,7 @@ mod x86 {
         for line in 0..(start.addr() % LINE + size).div_ceil(LINE) {
             // SAFETY: a prefetch reads nothing, and never faults.
             unsafe {
-                asm!("prefetcht0 [{}]", in(reg) start.wrapping_add(line * LINE), options(nostack, readonly, preserves_flags));
+                asm!("prefetchw [{}]", in(reg) start.wrapping_add(line * LINE), options(nostack, readonly, preserves_flags));
             }
         }
     }

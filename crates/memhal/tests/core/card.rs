@@ -1,5 +1,6 @@
 //! A simulated discrete card: the host backend, with its device memory hidden from the CPU.
 
+use std::any::Any;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::SeqCst;
@@ -15,6 +16,8 @@ pub(crate) struct Panel {
     /// The next copy is accepted, and then fails on the device.
     pub(crate) fail_next_copy: AtomicBool,
     pub(crate) is_out_of_events: AtomicBool,
+    /// New events say that they can be recorded again.
+    pub(crate) reuses_events: AtomicBool,
     /// While any buffer exists, there is no memory for a stream or an event.
     pub(crate) is_full_with_any_buffer: AtomicBool,
     /// Every stream says that it captures a graph.
@@ -231,6 +234,12 @@ unsafe impl Memcpy for Queue {
         }))
     }
 
+    fn record_again(&self, event: &mut dyn Event) -> Result<()> {
+        let new: Box<dyn Any> = self.record(Timing::Untimed)?;
+        *(event as &mut dyn Any).downcast_mut::<Mark>().unwrap() = *new.downcast().unwrap();
+        Ok(())
+    }
+
     fn wait(&self, event: &dyn Event) -> Result<()> {
         self.panel.calls.fetch_add(1, SeqCst);
         let mark = event.downcast_ref::<Mark>().ok_or_else(|| Error::unsupported("foreign"))?;
@@ -269,5 +278,9 @@ unsafe impl Event for Mark {
     fn synchronize(&self) -> Result<()> {
         pass(&self.panel.hold_next_event_wait);
         self.inner.synchronize().and(verdict(self.has_failed))
+    }
+
+    fn is_reusable(&self) -> bool {
+        self.panel.reuses_events.load(SeqCst)
     }
 }

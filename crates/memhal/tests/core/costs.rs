@@ -74,6 +74,22 @@ fn a_launch_is_one_event() {
     assert_eq!(cost(&panel, &stream, launch), (1, FOR_AN_EVENT));
 }
 
+#[test]
+fn a_reused_event_follows_its_new_work_and_costs_memhal_no_allocation() {
+    let (device, panel) = card::open();
+    panel.reuses_events.store(true, SeqCst);
+    let (stream, mut mem) = (device.stream().unwrap(), device.upload(&[0u8]).unwrap());
+    assert_eq!(cost(&panel, &stream, || stream.launch(|_| Ok(())).unwrap()), (1, FOR_AN_EVENT - 1));
+    let earlier: Vec<_> = (0..3).map(|_| stream.record().unwrap()).collect();
+    stream.synchronize().unwrap();
+    let gate = stall(&stream);
+    stream.fill(&mut mem, 1).unwrap();
+    assert!(!mem.is_ready(Access::Read).unwrap());
+    assert!(earlier.iter().all(|event| event.is_complete().unwrap()));
+    drop(gate);
+    assert_eq!(mem.to_vec().unwrap(), [1]);
+}
+
 fn pieces(device: &Device, count: usize) {
     let (src, mut dst) =
         (device.upload(&[1u8; 3]).unwrap(), device.alloc(3 * count, Kind::Device).unwrap());

@@ -7,10 +7,11 @@ use hal::{Capabilities, Event, Kind, Timing};
 use super::{Block, Rig, run};
 use crate::context::{Context, KIB, MIB};
 use crate::hold::stays_pending;
-use crate::verdict::{Verdict, ensure, is_supported};
+use crate::verdict::{Stop, Verdict, ensure, is_supported};
 
 cases!(OneDevice:
     polling_alone_sees_the_work_before_an_event,
+    an_event_recorded_again_follows_the_later_work,
     a_wait_orders_two_queues_even_if_its_event_is_dropped,
     an_event_of_another_backend_is_unsupported,
     a_dropped_queue_loses_no_work,
@@ -31,6 +32,31 @@ fn polling_alone_sees_the_work_before_an_event(cx: &Context) -> Verdict {
         // SAFETY: both have that many bytes, and the CPU looks only after the event.
         unsafe { queue.copy(dst.at(0), src.at(0), 2 * MIB)? };
         let event = queue.record(Timing::Untimed)?;
+        cx.poll_until(|| event.is_complete())?;
+        rig.verify(&dst)
+    })
+}
+
+fn an_event_recorded_again_follows_the_later_work(cx: &Context) -> Verdict {
+    let rig = Rig::new(cx)?;
+    let (src, dst) = download(&rig, 2 * MIB)?;
+    cx.device.trim()?;
+    rig.run(|queue| {
+        let mut event = queue.record(Timing::Untimed)?;
+        event.synchronize()?;
+        if !event.is_reusable() {
+            return Err(Stop::Skip("its events are not reusable".into()));
+        }
+        let ((release, released), patience) = (mpsc::channel::<()>(), cx.patience);
+        let is_held =
+            is_supported(queue.call(Box::new(move || _ = released.recv_timeout(patience))))?;
+        // SAFETY: both have that many bytes, and the CPU looks only after the event.
+        unsafe { queue.copy(dst.at(0), src.at(0), 2 * MIB)? };
+        queue.record_again(&mut *event)?;
+        if is_held {
+            stays_pending(|| event.is_complete())?;
+        }
+        drop(release);
         cx.poll_until(|| event.is_complete())?;
         rig.verify(&dst)
     })
