@@ -151,7 +151,6 @@ impl<'a> PipelineState<'a> {
         let mut blocks_done = 0;
         let mut blocks_opened = 0;
         let mut backoff = Backoff::default();
-        let mut is_waiting_for_helper = false;
         loop {
             while self.done.get(blocks_done).is_some_and(|done| done.load(Ordering::Acquire)) {
                 blocks_done += 1;
@@ -183,14 +182,9 @@ impl<'a> PipelineState<'a> {
                 self.open.store(open, Ordering::Release);
                 blocks_opened = open;
             }
-            let waited = backoff.waited();
             if has_moved || job.work() == Progress::Worked {
-                if std::mem::take(&mut is_waiting_for_helper) {
-                    job.add_wait(waited);
-                }
                 backoff.reset();
             } else {
-                is_waiting_for_helper = blocks_done < blocks_opened;
                 backoff.pause();
             }
         }

@@ -8,6 +8,7 @@ mod allowance;
 mod helper;
 #[cfg(all(test, loom))]
 mod models;
+mod pace;
 mod slot;
 
 use std::sync::{Arc, LazyLock};
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 use crossbeam_utils::CachePadded;
 
 use self::allowance::{Allowance, Outcome};
+use self::pace::Pace;
 use self::slot::JobSlot;
 use super::sync::atomic::{AtomicU32, AtomicUsize, Ordering, fence};
 use super::sync::{Condvar, Mutex, Wakeup, thread};
@@ -119,9 +121,8 @@ pub(crate) struct Job<'a> {
     /// Its slot, unless it gets no help.
     index: Option<usize>,
     is_typical: bool,
-    own_units: u32,
-    own_time: Duration,
-    helpers_cost: Duration,
+    start: Instant,
+    pace: Pace,
 }
 
 impl Job<'_> {
@@ -135,24 +136,18 @@ impl Job<'_> {
         let start = Instant::now();
         let progress = (self.task)();
         if progress == Progress::Worked {
-            self.own_units = self.own_units.saturating_add(1);
-            self.own_time += start.elapsed();
+            self.pace.add_unit(start.elapsed());
         }
         progress
     }
 
-    /// Notes time that the caller spent waiting for a helper's unit.
-    pub(crate) fn add_wait(&mut self, time: Duration) {
-        self.helpers_cost += time;
-    }
-
-    fn outcome(&self) -> Option<Outcome> {
-        let pace = self.own_time.checked_div(self.own_units).filter(|_| self.is_typical())?;
-        let their_units = u32::try_from(self.workload.units).ok()?.saturating_sub(self.own_units);
+    fn outcome(&mut self) -> Option<Outcome> {
+        let units = u32::try_from(self.workload.units).ok()?;
         Some(Outcome {
             helpers: self.workload.helpers,
-            cost: self.helpers_cost,
-            saved: pace.saturating_mul(their_units),
+            was_helped: self.pace.units() < units,
+            took: self.start.elapsed(),
+            alone: self.pace.time_for(units)?,
         })
     }
 }
@@ -160,12 +155,11 @@ impl Job<'_> {
 impl Drop for Job<'_> {
     fn drop(&mut self) {
         if let Some(index) = self.index {
-            let start = Instant::now();
             self.pool.slots[index].close_and_wait();
-            self.add_wait(start.elapsed());
             // Pairs with the next owner's claim, which overwrites the task.
             self.pool.claimed.fetch_and(!(1 << index), Ordering::Release);
             if let Some(allowance) = self.workload.bytes.and_then(allowance_for)
+                && self.is_typical()
                 && let Some(outcome) = self.outcome()
             {
                 tracing::trace!(bytes = self.workload.bytes, ?outcome, "shared a job");
@@ -207,18 +201,15 @@ impl ThreadPool {
             workload: Workload { helpers, ..workload },
             index: if helpers > 0 { self.claim_slot() } else { None },
             is_typical: callers == 1,
-            own_units: 0,
-            own_time: Duration::ZERO,
-            helpers_cost: Duration::ZERO,
+            start: Instant::now(),
+            pace: Pace::default(),
         };
         if let Some(index) = job.index {
             // SAFETY: this thread has claimed the slot, and dropping the job closes it.
             unsafe { self.slots[index].open(task, helpers, workload.node) };
             // Pairs with the fence in `sleep`: the helper sees the job, or this thread sees the sleeper.
             fence(Ordering::SeqCst);
-            let start = Instant::now();
             self.wake_two();
-            job.helpers_cost = start.elapsed();
             job.is_typical &= self.spawn_helpers(limit) == 0;
         }
         drive(&mut job)
