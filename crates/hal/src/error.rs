@@ -51,7 +51,7 @@ pub struct Error(Box<Details>);
 impl Clone for Error {
     /// Out of line, so that a check which may repeat an earlier error stays small enough to inline.
     #[cold]
-    fn clone(&self) -> Self {
+    fn clone(&self) -> Error {
         Self(self.0.clone())
     }
 }
