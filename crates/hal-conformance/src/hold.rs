@@ -72,7 +72,8 @@ impl Hold {
     /// Fails if the case could not get here while the stream was stalled.
     #[track_caller]
     pub(crate) fn release(self) -> Verdict {
-        drop(self.delay);
+        // The thread sanitizer sees the order that a message gives, and not that of a hang-up.
+        _ = self.delay.send(Duration::ZERO);
         let was_in_time = self.watchdog.join().or_else(Stop::panicked)?;
         ensure!(was_in_time, "a call waited for the stalled stream, and should not have");
         Ok(())
