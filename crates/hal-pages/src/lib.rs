@@ -34,7 +34,7 @@ pub use os::page_size;
 #[cfg(any(target_os = "linux", target_os = "android"))]
 pub use os::{SharedPages, SyncFile};
 pub use page_type::{PageType, huge_page_sizes};
-pub use pages::{Pages, advise_huge};
+pub use pages::{Pages, advise_huge, is_resident};
 pub use placement::Repeat;
 pub use protection::Protection;
 pub use request::{PageRequest, Spread};

@@ -244,10 +244,24 @@ unsafe impl Buffer for Pages {
 /// That makes touching them for the first time several times quicker. It changes no contents, and
 /// does nothing where the kernel has no such pages.
 pub fn advise_huge(address: NonNull<u8>, size: usize) {
+    let (start, whole) = whole_pages(address, size);
+    if whole >= MIN_HUGE_PAGE {
+        os::advise_huge(start, whole);
+    }
+}
+
+/// Returns true if the system says that the whole pages within `size` bytes at `address` are all in RAM.
+pub fn is_resident(address: NonNull<u8>, size: usize) -> bool {
+    let (start, whole) = whole_pages(address, size);
+    os::resident_bytes(start, whole) == whole
+}
+
+/// The start and the size of the whole pages within a range.
+fn whole_pages(address: NonNull<u8>, size: usize) -> (NonNull<u8>, usize) {
     let page = page_size();
     let head = address.addr().get().wrapping_neg() % page;
-    let whole = size.saturating_sub(head) / page * page;
-    if whole >= MIN_HUGE_PAGE {
-        os::advise_huge(address.map_addr(|address| address.saturating_add(head)), whole);
-    }
+    (
+        address.map_addr(|address| address.saturating_add(head)),
+        size.saturating_sub(head) / page * page,
+    )
 }

@@ -54,13 +54,14 @@ pub(crate) unsafe fn fill(dst: NonNull<u8>, size: usize, pattern: &[u8]) {
     });
 }
 
-/// Gets the pages behind a large new allocation, as huge pages and on several threads.
+/// Gets the pages behind a large new allocation, as huge pages and on several threads. An allocator often
+/// reuses memory, which has them already.
 ///
 /// # Safety
 ///
 /// The bytes are writable and nothing else uses them. Some are set to zero.
 pub(crate) unsafe fn fault_in(address: NonNull<u8>, size: usize) {
-    if size < 2 * STRIDE {
+    if size < 2 * STRIDE || hal_pages::is_resident(address, size) {
         return;
     }
     hal_pages::advise_huge(address, size);
@@ -72,4 +73,25 @@ pub(crate) unsafe fn fault_in(address: NonNull<u8>, size: usize) {
         // SAFETY: the range is within the bytes, and this thread's alone.
         (start..end).step_by(SMALLEST_PAGE).for_each(|at| unsafe { base.at(at).write_volatile(0) });
     });
+}
+
+#[cfg(all(test, not(loom), target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_memory_that_lacks_pages_is_touched() {
+        let size = 3 * STRIDE;
+        let pages = hal_pages::Pages::with_size(size + 1).unwrap();
+        // SAFETY: the bytes are within the pages, which are ours.
+        unsafe {
+            let start = pages.address().add(1);
+            assert!(!hal_pages::is_resident(start, size));
+            fault_in(start, size);
+            assert!(hal_pages::is_resident(start, size));
+            start.write_bytes(1, size);
+            fault_in(start, size);
+            assert!(!std::slice::from_raw_parts(start.as_ptr(), size).contains(&0));
+        }
+    }
 }
