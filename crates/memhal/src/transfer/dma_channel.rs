@@ -1,7 +1,7 @@
 //! The DMA between one device and its ring.
 //!
 //! A lone copy keeps the link busy with short chunks and frequent polls. Beside other copies the link is
-//! busy anyway, and the driver's locks are the limit, so a copy makes as few calls as it can.
+//! busy anyway, and the driver's locks are the limit, so a copy makes few calls.
 
 use std::collections::VecDeque;
 
@@ -80,13 +80,18 @@ impl<'a> DmaChannel<'a> {
         ready: usize,
         lone_chunk: usize,
     ) -> Result<bool> {
-        let (ring, is_alone) = (self.ring.map(), self.ring.is_alone());
-        let chunk =
-            if is_alone { lone_chunk.min(self.ring.size() / 4) } else { self.ring.size() / 2 };
+        let ring = self.ring.map();
+        // Quarters keep the DMA further ahead of the CPU, and halves cost fewer calls.
+        let chunk = match self.ring.copies() {
+            1 => lone_chunk.min(self.ring.size() / 4),
+            2..=8 => self.ring.size() / 4,
+            _ => self.ring.size() / 2,
+        };
         let full = chunk.min(ring.contiguous(self.submitted)).min(packed.size() - self.submitted);
         let size = full.min(ready - self.submitted);
         // A short chunk is better than a link that is about to fall idle.
-        let may_be_short = is_alone && size >= SHORTEST_CHUNK && self.in_flight.len() <= 1;
+        let may_be_short =
+            self.ring.is_alone() && size >= SHORTEST_CHUNK && self.in_flight.len() <= 1;
         if size == 0 || (size < full && !may_be_short) {
             return Ok(false);
         }

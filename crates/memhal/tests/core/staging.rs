@@ -55,7 +55,7 @@ fn racing_copies_share_the_limit_and_all_arrive() {
 }
 
 #[test]
-fn beside_another_copy_a_ring_goes_to_the_driver_in_halves() {
+fn beside_another_copy_a_ring_goes_to_the_driver_in_whole_quarters() {
     let (device, panel) = card::open();
     let data = random(4 * MIB);
     let ((has_begun, begun), (release, released)) = (mpsc::channel(), mpsc::channel());
@@ -69,7 +69,7 @@ fn beside_another_copy_a_ring_goes_to_the_driver_in_halves() {
         (copied, panel.copies.load(SeqCst) - before)
     });
     assert!(copied == data);
-    assert_eq!((calls, panel.unstaged.load(SeqCst)), (4, 0));
+    assert_eq!((calls, panel.unstaged.load(SeqCst)), (8, 0));
 }
 
 #[test]

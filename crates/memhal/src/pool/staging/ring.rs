@@ -38,9 +38,13 @@ impl Ring<'_> {
         self.slabs.len() * self.slab_size()
     }
 
-    /// Returns true if no other copy had a ring when it was taken.
+    /// The copies that had a ring or waited for one when it was taken, this one included.
+    pub(crate) fn copies(&self) -> usize {
+        self.share.copies
+    }
+
     pub(crate) fn is_alone(&self) -> bool {
-        self.share.is_alone
+        self.copies() == 1
     }
 
     pub(crate) fn map(&self) -> RingMap<'_> {

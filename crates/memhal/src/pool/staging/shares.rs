@@ -29,8 +29,8 @@ struct State {
 pub(super) struct Share<'a> {
     shares: &'a Shares,
     pub(super) slabs: usize,
-    /// Whether no other copy was under way, or waiting, when it was taken.
-    pub(super) is_alone: bool,
+    /// The copies that were under way or waiting when it was taken, this one included.
+    pub(super) copies: usize,
 }
 
 impl Shares {
@@ -65,7 +65,7 @@ impl Shares {
         let fair = if copies == 1 { free } else { (limit / copies).min(free - 1) };
         let slabs = wanted.min(fair).max(1);
         state.slabs += slabs;
-        Some(Share { shares: self, slabs, is_alone: copies == 1 })
+        Some(Share { shares: self, slabs, copies })
     }
 
     fn wake(&self, state: &State) {
@@ -94,10 +94,10 @@ mod tests {
         let taken: Vec<_> = std::iter::from_fn(|| shares.take(8, 14, Duration::ZERO)).collect();
         assert!(taken.iter().map(|share| share.slabs).eq([8, 5, 1]));
         assert!(shares.take(1, 14, Duration::from_millis(1)).is_none());
-        assert!(taken.iter().map(|share| share.is_alone).eq([true, false, false]));
+        assert!(taken.iter().map(|share| share.copies).eq([1, 2, 3]));
         drop(taken);
         let alone = shares.take(20, 14, Duration::ZERO).unwrap();
-        assert_eq!((alone.slabs, alone.is_alone), (14, true));
+        assert_eq!((alone.slabs, alone.copies), (14, 1));
     }
 
     #[test]
